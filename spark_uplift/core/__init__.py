@@ -1,0 +1,1 @@
+"""Binning, growing and estimating on numpy arrays. Nothing here imports pyspark."""

@@ -1,0 +1,173 @@
+"""Every training parameter, declared once for the Estimators, the config file and the flags."""
+
+from dataclasses import dataclass, field, fields
+from numbers import Integral, Real
+from typing import Any
+
+from spark_uplift.errors import InputError, listing, suggestion
+
+CRITERIA = ("causal", "kl", "ed", "chi2", "cts", "ddp", "iddp", "it", "cit")
+
+MAX_FEATURES = 5_000
+MAX_ARMS = 100
+MAX_DEPTH = 64
+MAX_TREES = 10_000
+MAX_NODES = 20_000_000
+
+
+def parameter(
+    default: Any,
+    kind: type,
+    doc: str,
+    *,
+    choices: tuple[str, ...] = (),
+    within: tuple[float, float] | None = None,
+) -> Any:
+    """A dataclass field that describes itself.
+
+    `kind` is str, bool, int, float, list (of column names), `Real` (an int or a float, which mean
+    different things) or object (an arm: text, integer or boolean). `within` includes both ends.
+    """
+    return field(default=default, metadata={"kind": kind, "doc": doc, "choices": choices, "within": within})
+
+
+def _checked(name: str, value: Any, kind: type, choices: tuple[str, ...], within: Any) -> Any:
+    """The value as a plain Python type, so that it can be saved as JSON."""
+    if kind is list:
+        if isinstance(value, str) or not hasattr(value, "__iter__"):
+            raise InputError(f"{name} must be a list of column names, such as [{value!r}].")
+        return [_checked(f"Each of {name}", item, str, (), None) for item in value]
+    value = value.item() if hasattr(value, "item") else value
+    accepted: Any = {int: Integral, float: Real, object: (str, Real)}.get(kind, kind)
+    if not isinstance(value, accepted) or (isinstance(value, bool) and kind not in (bool, object)):
+        words = {str: "text", bool: "true or false", int: "a whole number", object: "an arm's name"}
+        raise InputError(f"{name} must be {words.get(kind, 'a number')}, not {value!r}.")
+    if choices and value not in choices:
+        raise InputError(f"{name} cannot be {value!r}. {suggestion(value, choices)}")
+    if within and not within[0] <= value <= within[1]:
+        raise InputError(f"{name} must be from {within[0]:,} to {within[1]:,}, not {value!r}.")
+    return value
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """What all three estimators take. A size left at None is chosen from the data."""
+
+    feature_cols: list[str] = parameter(None, list, "Raw feature columns. Nulls are allowed.")
+    categorical_cols: list[str] | None = parameter(
+        None, list, "Numeric features to treat as categories. Strings always are."
+    )
+    treatment_col: str = parameter("treatment", str, "The arm that each row received.")
+    outcome_col: str = parameter("outcome", str, "A binary or continuous outcome; higher is better.")
+    control: Any = parameter(None, object, "The control arm. Inferred only for 0/1 and false/true.")
+    id_col: str | None = parameter(None, str, "The unit that was randomized. Its rows stay together.")
+    weight_col: str | None = parameter(None, str, "Row weights, finite and not negative.")
+    propensity_col: str | None = parameter(
+        None, str, "The known probability of the arm that the row received."
+    )
+    adjust: bool = parameter(True, bool, "Remove the baseline outcome's noise, and correct for confounding.")
+    max_depth: int | None = parameter(None, int, "The most levels of splits.", within=(0, MAX_DEPTH))
+    min_samples_leaf: int | None = parameter(
+        None, int, "The fewest rows in a leaf, of those that choose the splits.", within=(1, 2**40)
+    )
+    min_samples_arm: int | None = parameter(
+        None, int, "The fewest such rows of each arm in a leaf.", within=(1, 2**40)
+    )
+    max_bins: int = parameter(255, int, "The most bins or levels for a feature.", within=(2, 255))
+    seed: int = parameter(0, int, "With the data, it fixes the model.", within=(-(2**63), 2**63 - 1))
+    execution: str = parameter(
+        "auto",
+        str,
+        "Where the binned rows live. The model is the same.",
+        choices=("auto", "cluster", "driver"),
+    )
+
+    def __post_init__(self) -> None:
+        for spec in fields(self):
+            value = getattr(self, spec.name)
+            if value is not None or spec.default is not None:
+                rules = [spec.metadata[key] for key in ("kind", "choices", "within")]
+                object.__setattr__(self, spec.name, _checked(spec.name, value, *rules))
+        if not self.feature_cols:
+            raise InputError("feature_cols is required: list the columns known before the treatment.")
+        self._check_roles()
+
+    def _check_roles(self) -> None:
+        features = [name.casefold() for name in self.feature_cols]
+        if len(set(features)) < len(features):
+            repeated = {name for name in self.feature_cols if features.count(name.casefold()) > 1}
+            raise InputError(f"feature_cols lists {listing(sorted(repeated))} more than once.")
+        for role in ("treatment_col", "outcome_col", "id_col", "propensity_col"):
+            name = getattr(self, role)
+            if name is not None and name.casefold() in features:
+                raise InputError(
+                    f"{name!r} is the {role}, so it cannot be a feature. Take it out of feature_cols."
+                )
+        if self.treatment_col.casefold() == self.outcome_col.casefold():
+            raise InputError(f"{self.outcome_col!r} is both treatment_col and outcome_col. Change one.")
+        for name in self.categorical_cols or ():
+            if name.casefold() not in features:
+                hint = suggestion(name, self.feature_cols)
+                raise InputError(f"categorical_cols has {name!r}, which is not in feature_cols. {hint}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class CriterionSettings(Settings):
+    """What the tree and the forest share."""
+
+    criterion: str = parameter("causal", str, "What a split maximises.", choices=CRITERIA)
+    honest: bool = parameter(True, bool, "Estimate leaves on rows that did not choose the splits.")
+    normalize: bool = parameter(True, bool, "kl, ed, chi2, iddp: divide a split's gain by its normaliser.")
+    control_emphasis: float = parameter(
+        1.0,
+        float,
+        "kl, ed, chi2: the weight of treatment against control; the rest goes to treatment against treatment.",
+        within=(0, 1),
+    )
+    n_reg: float = parameter(3.0, float, "cts: the parent's weight in an estimate, in rows.", within=(0, 1e9))
+    interval: float | None = parameter(
+        None, float, "A level, such as 0.95: adds uplift_lower and uplift_upper.", within=(0.01, 0.9999)
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class EnsembleSettings(Settings):
+    """What the forest and boosting share."""
+
+    num_trees: int | None = parameter(
+        None, int, "The number of trees; for boosting, the cap on early stopping.", within=(1, MAX_TREES)
+    )
+    subsample: float = parameter(0.5, float, "The share of rows that a tree draws.", within=(0.03, 1))
+    max_features: float | None = parameter(
+        None,
+        Real,
+        "Features tried at a node: a count, or a share if it is a float.",
+        within=(1e-4, MAX_FEATURES),
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if isinstance(self.max_features, float) and self.max_features > 1:
+            raise InputError(
+                f"max_features={self.max_features} is a share above 1. Give a count as an integer."
+            )
+
+    def features_per_node(self, n_features: int, default: int) -> int:
+        wanted = default if self.max_features is None else self.max_features
+        count = round(wanted * n_features) if isinstance(wanted, float) else wanted
+        return max(1, min(count, n_features))
+
+
+@dataclass(frozen=True, kw_only=True)
+class TreeSettings(CriterionSettings):
+    prune: bool = parameter(True, bool, "Cut the tree back to what held-out rows support.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ForestSettings(CriterionSettings, EnsembleSettings):
+    pass
+
+
+@dataclass(frozen=True, kw_only=True)
+class BoostingSettings(EnsembleSettings):
+    learning_rate: float = parameter(0.1, float, "The share of each tree's step to take.", within=(1e-3, 1))

@@ -1,0 +1,41 @@
+"""The error that bad input raises, and the wording that its messages share."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+INSTALL_SPARK = 'Install it from the project folder with: pip install ".[spark]"'
+
+
+class InputError(ValueError):
+    """The data, a parameter or a file cannot be used. The message names the cause and the mend."""
+
+
+def listing(values: Iterable[object], most: int = 12) -> str:
+    """Quote the first few values, and count the rest."""
+    quoted = [repr(value) for value in values]
+    rest = f" and {len(quoted) - most:,} more" if len(quoted) > most else ""
+    return ", ".join(quoted[:most]) + rest
+
+
+def suggestion(name: str, known: Iterable[str]) -> str:
+    """A sentence with the nearest known name, or with the known names where none is near."""
+    by_folded = {candidate.casefold(): candidate for candidate in known}
+    nearest = get_close_matches(name.casefold(), by_folded, n=1)
+    return (
+        f"Did you mean {by_folded[nearest[0]]!r}?"
+        if nearest
+        else f"Choose from {listing(by_folded.values())}."
+    )
+
+
+def find_name(name: str, columns: Iterable[str]) -> str:
+    """The one column that `name` means. An exact match wins; otherwise letter case is ignored, as in Spark."""
+    columns = list(columns)
+    matches = [column for column in columns if column == name] or [
+        column for column in columns if column.casefold() == name.casefold()
+    ]
+    if not matches:
+        raise InputError(f"There is no column {name!r}. {suggestion(name, columns)}")
+    if len(matches) > 1:
+        raise InputError(f"{len(matches)} columns are called {name!r}. Rename or drop all but one.")
+    return matches[0]
