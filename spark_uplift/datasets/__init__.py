@@ -1,0 +1,35 @@
+"""Simulated experiments with known effects, and a reader for Criteo's real one.
+
+Every row is a pure function of `seed` and its `id`, whatever the partitioning. Nothing here imports pyspark.
+"""
+
+from collections.abc import Callable
+from inspect import signature
+from typing import Any
+
+import pandas as pd
+
+from spark_uplift.datasets.criteo import criteo_like
+from spark_uplift.datasets.tables import IN_PROCESS
+from spark_uplift.datasets.two_arm_designs import athey_imbens, nie_wager
+from spark_uplift.errors import InputError, suggestion
+
+__all__ = ["GENERATORS", "athey_imbens", "criteo_like", "local", "nie_wager"]
+
+# Each is called as generator(spark, n, **options); its signature lists the options and their defaults.
+GENERATORS: dict[str, Callable[..., Any]] = {
+    "athey_imbens": athey_imbens,
+    "criteo_like": criteo_like,
+    "nie_wager": nie_wager,
+}
+
+
+def local(name: str, n: int, **options: Any) -> pd.DataFrame:
+    """The rows that the generator `name` makes in Spark, as a pandas frame, with no Spark or Java."""
+    if name not in GENERATORS:
+        raise InputError(f"There is no generator {name!r}. {suggestion(str(name), GENERATORS)}")
+    known = list(signature(GENERATORS[name]).parameters)[2:]
+    for option in options:
+        if option not in known:
+            raise InputError(f"{name} has no option {option!r}. {suggestion(option, known)}")
+    return GENERATORS[name](IN_PROCESS, n, **options)

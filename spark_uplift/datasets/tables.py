@@ -1,0 +1,103 @@
+"""Turn a recipe for rows into a lazy Spark DataFrame, or into a pandas frame in this process."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+from spark_uplift.core.settings import _checked
+from spark_uplift.datasets.draws import Draws
+from spark_uplift.errors import InputError
+
+if TYPE_CHECKING:
+    from pyspark.sql import SparkSession
+
+Columns = dict[str, np.ndarray]
+# Row i of the result may depend on row i of the draws alone. That rules out matrix products,
+# whose rounding changes with the size of the batch.
+Recipe = Callable[[Draws], Columns]
+
+# Passed in place of a session, it asks for a pandas frame.
+IN_PROCESS: Any = object()
+
+MAX_ROWS = 10**13
+MAX_LOCAL_CELLS = 500_000_000
+_ROWS_PER_BATCH = 16_384  # A batch's temporaries stay in the CPU's cache.
+_SQL_TYPES = {"int32": "int", "int64": "bigint", "float64": "double"}
+
+
+def whole(name: str, value: int, low: int, high: int) -> int:
+    return _checked(name, value, int, (), (low, high))
+
+
+def number(name: str, value: float, low: float, high: float) -> float:
+    return float(_checked(name, value, float, (), (low, high)))
+
+
+def checked_seed(name: str, value: int) -> int:
+    return whole(name, value, -(2**63), 2**63 - 1)
+
+
+def experiment(
+    features: Sequence[np.ndarray],
+    *,
+    treatment: np.ndarray,
+    outcome: np.ndarray,
+    propensity: np.ndarray | float,
+    uplifts: Sequence[np.ndarray],
+) -> Columns:
+    """Name the columns. `uplifts` holds the effects of arms 1, 2, ... over arm 0."""
+    suffixes = [""] if len(uplifts) == 1 else [f"_{arm + 1}" for arm in range(len(uplifts))]
+    return {
+        **{f"x{j}": feature for j, feature in enumerate(features, 1)},
+        "treatment": treatment,
+        "outcome": outcome,
+        "propensity": np.full(len(treatment), propensity),
+        **{f"true_uplift{suffix}": uplift for suffix, uplift in zip(suffixes, uplifts, strict=True)},
+    }
+
+
+def _rows(recipe: Recipe, seed: int, ids: np.ndarray) -> Columns:
+    return {"id": ids, **recipe(Draws(ids, seed))}
+
+
+def _batches(recipe: Recipe, seed: int, id_batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+    for batch in id_batches:
+        yield pa.RecordBatch.from_pydict(_rows(recipe, seed, batch.column(0).to_numpy()))
+
+
+def _pandas_table(recipe: Recipe, seed: int, n: int, empty: Columns) -> pd.DataFrame:
+    if n * len(empty) > MAX_LOCAL_CELLS:
+        raise InputError(
+            f"{n:,} rows of {len(empty)} columns exceed the {MAX_LOCAL_CELLS:,} cells of a local table. "
+            "Lower n, or generate the table in Spark."
+        )
+    table = {name: np.empty(n, column.dtype) for name, column in empty.items()}
+    for start in range(0, n, _ROWS_PER_BATCH):
+        stop = min(start + _ROWS_PER_BATCH, n)
+        for name, column in _rows(recipe, seed, np.arange(start, stop, dtype=np.int64)).items():
+            table[name][start:stop] = column
+    return pd.DataFrame(table)
+
+
+def generate(spark: SparkSession, n: int, recipe: Recipe, seed: int, partitions: int | None) -> Any:
+    """The rows with ids 0 to n - 1."""
+    if spark is not IN_PROCESS and not hasattr(spark, "range"):
+        raise InputError(
+            f"The first argument must be a SparkSession, not {type(spark).__name__}. "
+            "For a pandas frame, call spark_uplift.datasets.local(name, n)."
+        )
+    n, seed = whole("n", n, 0, MAX_ROWS), checked_seed("seed", seed)
+    if partitions is not None:
+        partitions = whole("partitions", partitions, 1, 1_000_000)
+    empty = _rows(recipe, seed, np.arange(0, dtype=np.int64))
+    if spark is IN_PROCESS:
+        return _pandas_table(recipe, seed, n, empty)
+    schema = ", ".join(f"{name} {_SQL_TYPES[column.dtype.name]}" for name, column in empty.items())
+    ids = spark.range(0, n, numPartitions=partitions)
+    return ids.mapInArrow(partial(_batches, recipe, seed), schema)  # type: ignore[arg-type]
