@@ -10,16 +10,30 @@ from typing import Any
 import pandas as pd
 
 from spark_uplift.datasets.criteo import criteo_like
+from spark_uplift.datasets.criteo_file import read_criteo
+from spark_uplift.datasets.cts_design import cts
+from spark_uplift.datasets.logistic_design import logistic
 from spark_uplift.datasets.tables import IN_PROCESS
 from spark_uplift.datasets.two_arm_designs import athey_imbens, nie_wager
 from spark_uplift.errors import InputError, suggestion
 
-__all__ = ["GENERATORS", "athey_imbens", "criteo_like", "local", "nie_wager"]
+__all__ = [
+    "GENERATORS",
+    "athey_imbens",
+    "criteo_like",
+    "cts",
+    "local",
+    "logistic",
+    "nie_wager",
+    "read_criteo",
+]
 
 # Each is called as generator(spark, n, **options); its signature lists the options and their defaults.
 GENERATORS: dict[str, Callable[..., Any]] = {
     "athey_imbens": athey_imbens,
     "criteo_like": criteo_like,
+    "cts": cts,
+    "logistic": logistic,
     "nie_wager": nie_wager,
 }
 

@@ -93,8 +93,9 @@ _LEVELS = {
     "f9": _Levels(13.190056, 75.295, 1594, 7.776, 2.276),
     "f11": _Levels(-0.168679, -1.384, 136, 1.131, 3.084),
 }
-# A continuous feature is active on exactly the rows where its partner is.
-_PARTNERS = {"f0": "f6", "f2": "f8", "f7": "f5", "f10": "f4"}
+# A continuous feature is active on exactly the rows where its partner is, and is lower the deeper
+# the partner. Feature: (partner, tie).
+_PARTNERS = {"f0": ("f6", 0.5), "f2": ("f8", 0.35), "f7": ("f5", 0.05), "f10": ("f4", 0.25)}
 _ACTIVE_SHARE = {
     "f1": 0.012,
     "f3": 0.181,
@@ -116,7 +117,7 @@ _NESTING = {
 }
 
 # Log-odds, solved so that visits, conversions and exposures have the published rate in each arm.
-_VISIT, _EXPOSURE, _AD_ON_VISIT, _CONVERSION, _AD_ON_CONVERSION = -6.773, -5.314, 3.249, -3.765, 0.915
+_VISIT, _EXPOSURE, _AD_ON_VISIT, _CONVERSION, _AD_ON_CONVERSION = -7.020, -5.840, 2.885, -3.794, 0.822
 
 
 def _blend(parent: np.ndarray, fresh: np.ndarray, tie: float) -> np.ndarray:
@@ -144,11 +145,12 @@ def _depths(draws: Draws) -> Columns:
 
 def _features(draws: Draws) -> tuple[Columns, Columns]:
     """The features, and each one's signal from 0 to 1, which is a function of its value alone."""
-    values, signals = {}, {}
-    for name, depth in _depths(draws).items():
+    depths, values, signals = _depths(draws), {}, {}
+    for name, depth in depths.items():
         values[name], signals[name] = _LEVELS[name].at(depth)
     for name, shape in _CONTINUOUS.items():
-        values[name] = shape.at(signals[_PARTNERS[name]] > 0, draws.uniform())
+        partner, tie = _PARTNERS[name]
+        values[name] = shape.at(depths[partner] > 0, _blend(1 - depths[partner], draws.uniform(), tie))
         signals[name] = (values[name] - shape.mode) / (shape.far_end - shape.mode)
     return {f"f{j}": values[f"f{j}"] for j in range(12)}, signals
 
@@ -159,8 +161,8 @@ def _log_odds(s: Columns) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarra
     The weights are invented. As in the benchmark, f8 and f9 lead for visits, and f3 and f6 for exposure.
     """
     visit = 2.2 * (s["f8"] > 0) + 3.2 * s["f8"] + 1.5 * s["f9"] + 0.7 * s["f4"] + 0.8 * s["f11"]
-    visit += 0.6 * s["f3"] + 0.5 * s["f5"] - 1.2 * s["f2"] ** 2 - 0.5 * s["f0"]
-    exposure = 2.4 * s["f6"] + 2.6 * s["f3"] + 1.6 * s["f8"] + 0.8 * s["f5"] + 0.5 * s["f1"] - 0.6 * s["f0"]
+    visit += 1.8 * s["f3"] + 0.9 * s["f5"] - 1.2 * s["f2"] ** 2 - 0.5 * s["f0"]
+    exposure = 2.4 * s["f6"] + 3.2 * s["f3"] + 2.2 * s["f8"] + 0.8 * s["f5"] + 0.5 * s["f1"] - 0.6 * s["f0"]
     push = 0.8 * s["f2"] - 1.0 * s["f9"] + 0.6 * s["f3"] * s["f8"] - 0.5 * s["f7"] + 0.4 * s["f10"]
     conversion = 1.6 * s["f4"] + 1.2 * s["f11"] + 0.7 * s["f3"] + 0.5 * s["f10"]
     return visit, exposure, push, conversion
