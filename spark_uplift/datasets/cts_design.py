@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 _N_FEATURES, _N_PEAKS, _N_ARMS = 50, 50, 4
 _MEAN, _MEAN_ABSOLUTE = 4.18, 8.0
-_CALIBRATION_ROWS = 200_000
+_CALIBRATION_ROWS = 50_000
 
 
 @kernel
@@ -59,6 +59,11 @@ class _Baseline:
         _add_peaks(x, self.heights, self.rates, self.centres, np.empty(_N_PEAKS), out)
         return out
 
+    def mean(self) -> float:
+        """Exact, because a peak is a product of integrals over independent features."""
+        sides = np.expm1(-self.rates * self.centres) + np.expm1(-self.rates * (10 - self.centres))
+        return self.shift + float((self.heights * (-sides / (10 * self.rates)).prod(axis=0)).sum())
+
 
 def _uniform_matrix(draws: Draws, high: float) -> np.ndarray:
     """(features, ids)"""
@@ -70,9 +75,11 @@ def _baseline(structure_seed: int) -> _Baseline:
     draws = Draws(np.arange(_N_PEAKS), structure_seed, STRUCTURE)
     raw = _Baseline(draws.normal(), _uniform_matrix(draws, 0.1), _uniform_matrix(draws, 10))
     sample = raw.at(_uniform_matrix(Draws(np.arange(_CALIBRATION_ROWS), 0, CALIBRATION), 10).T)
-    standard = (sample - sample.mean()) / sample.std()
-    scale = solve(lambda sd: np.abs(_MEAN + sd * standard).mean(), _MEAN_ABSOLUTE, 0, 1_000) / sample.std()
-    return replace(raw, heights=scale * raw.heights, shift=_MEAN - scale * sample.mean())
+    mean = raw.mean()
+    scale = solve(
+        lambda by: np.abs(_MEAN + by * (sample - mean)).mean(), _MEAN_ABSOLUTE, 0, 100 / sample.std()
+    )
+    return replace(raw, heights=scale * raw.heights, shift=_MEAN - scale * mean)
 
 
 def _rows(baseline: _Baseline, draws: Draws) -> Columns:
