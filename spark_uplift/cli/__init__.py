@@ -1,0 +1,1 @@
+"""The command line: its commands, their options, and the tables that they read and write."""

@@ -1,0 +1,77 @@
+"""Train a model on an experiment, and save it."""
+
+from argparse import Namespace
+from dataclasses import fields, replace
+from typing import Any
+
+from spark_uplift.cli.local_files import refuse_existing, refuse_overlap
+from spark_uplift.cli.messages import note
+from spark_uplift.cli.options import INPUT, OVERWRITE, SPARK, Option, flag_of, grouped, option_of, values_of
+from spark_uplift.cli.session import start_spark
+from spark_uplift.core.settings import BoostingSettings, ForestSettings, Settings, TreeSettings
+from spark_uplift.errors import InputError, listing
+
+_SETTINGS: dict[str, type[Settings]] = {
+    "tree": TreeSettings,
+    "forest": ForestSettings,
+    "boosting": BoostingSettings,
+}
+
+
+def _takers(name: str) -> str:
+    return " and ".join(kind for kind, settings in _SETTINGS.items() if name in settings.__dataclass_fields__)
+
+
+def _setting_options() -> list[Option]:
+    """Every estimator's parameters, headed by the estimators that take them."""
+    by_name = {setting.name: setting for settings in _SETTINGS.values() for setting in fields(settings)}
+    return [
+        replace(option_of(setting), group="every estimator" if hasattr(Settings, name) else _takers(name))
+        for name, setting in by_name.items()
+    ]
+
+
+_SETTING_OPTIONS = _setting_options()
+OPTIONS = [
+    Option("estimator", str, "The kind of model.", "forest", choices=tuple(_SETTINGS)),
+    *INPUT,
+    *grouped("output", [Option("output", str, "The folder for the model.", required=True), OVERWRITE]),
+    *_SETTING_OPTIONS,
+    *SPARK,
+]
+
+
+def run(args: Namespace) -> dict[str, Any]:
+    settings = _checked_settings(args)
+    if args.output.startswith(("table:", "jdbc:")):
+        raise InputError("A model is saved as a folder, so --output must be a path.")
+    refuse_overlap(args.output, args)
+    spark = start_spark(args)
+    from spark_uplift import estimators
+    from spark_uplift.cli.sources.paths import exists
+    from spark_uplift.cli.tables import read_input
+
+    if exists(spark, args.output):
+        refuse_existing(args.output, args)
+    model = getattr(estimators, f"Uplift{args.estimator.title()}")(**settings).fit(read_input(spark, args))
+    (model.write().overwrite() if args.overwrite else model.write()).save(args.output)
+
+    print(model)
+    if text_features := [name for name, kind in model.local.column_kinds.items() if kind == "string"]:
+        print(f"\nText features, split on as categories: {listing(text_features)}.")
+    print(f"Saved the model to {args.output}.")
+    for sentence in model.local.notes:
+        note(sentence)
+    return {"output": args.output, "model": model.local.summary()}
+
+
+def _checked_settings(args: Namespace) -> dict[str, Any]:
+    """The parameters that the user set, refused before Spark starts if they cannot be used."""
+    settings = values_of(args, *(option.name for option in _SETTING_OPTIONS))
+    for name in settings:
+        if name not in _SETTINGS[args.estimator].__dataclass_fields__:
+            raise InputError(
+                f"{flag_of(name)} is for {_takers(name)}, but --estimator is {args.estimator}. Change one."
+            )
+    _SETTINGS[args.estimator](**settings)
+    return settings

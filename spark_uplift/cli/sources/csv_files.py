@@ -1,0 +1,180 @@
+"""CSV files as spreadsheets, R and warehouses save them.
+
+The first lines give the layout. Spark then reads every cell as text, and `text_types` gives the types.
+"""
+
+import csv
+import io
+import re
+from collections import Counter
+from dataclasses import dataclass
+from functools import reduce
+from operator import or_
+
+from pyspark.sql import Column, DataFrame, SparkSession
+from pyspark.sql import functions as F
+from pyspark.sql import types as T
+
+from spark_uplift.cli.messages import note
+from spark_uplift.cli.sources.location import Location, Needs
+from spark_uplift.cli.sources.text_types import Notation, with_types
+from spark_uplift.errors import InputError
+
+_SAMPLE_LINES = 200
+_RAGGED = "ragged"  # Spark puts the line here if it has too few or too many fields.
+_ALIASES = {"delimiter": "sep", "charset": "encoding"}
+_NOT_FOR_SPARK = ("header", "inferschema", "mode", "decimal", "thousands", "dateformat", "timestampformat")
+
+
+@dataclass(frozen=True)
+class Layout:
+    sep: str
+    spaced: bool  # A space follows each separator.
+    above: list[list[str]]  # Title rows.
+    header: list[str]  # As in the file; empty where it has none.
+    names: list[str]  # One for each field of a row.
+    decimal: str
+
+
+def read_csv(spark: SparkSession, location: Location, needs: Needs) -> DataFrame:
+    given = {_ALIASES.get(key, key): value for key, value in location.options.items()}
+    lines = _lines(spark, location.name, given)
+    sample = [row[0] or "" for row in lines.limit(_SAMPLE_LINES).collect()]
+    layout = find_layout(sample, list(needs.by_name), given, location.name)
+    options = {
+        "sep": layout.sep,
+        "escape": given.get("quote", '"'),
+        "ignoreleadingwhitespace": str(layout.spaced),
+        "multiline": str(_needs_whole_files(lines, given, location.name)),
+        "columnnameofcorruptrecord": _RAGGED,
+        "maxcolumns": str(max(20_480, 2 * len(layout.names))),
+    } | {key: value for key, value in given.items() if key not in _NOT_FOR_SPARK}
+    cells = [f"c{i}" for i in range(len(layout.names))]
+    schema = T.StructType([T.StructField(name, T.StringType()) for name in [*cells, _RAGGED]])
+    raw = spark.read.schema(schema).options(**options).csv(location.name)
+
+    if layout.header and len(raw.inputFiles()) > 1:
+        _check_headers(raw, _is_row(cells, layout.header), location.name)
+    rows = raw.filter(~reduce(or_, (_is_row(cells, row) for row in [[], layout.header, *layout.above])))
+    ragged = F.col(_RAGGED) if given.get("mode", "").upper() != "PERMISSIVE" else F.lit(None).cast("string")
+    notation = Notation(
+        given.get("decimal", layout.decimal),
+        given.get("thousands", ""),
+        given.get("dateformat"),
+        given.get("timestampformat"),
+    )
+    return with_types(rows, dict(zip(cells, layout.names, strict=True)), ragged, needs, notation)
+
+
+def _lines(spark: SparkSession, name: str, given: dict[str, str]) -> DataFrame:
+    """Every line as text, decoded and unzipped by Spark."""
+    whole_lines = {"sep": "\x1f", "quote": "", "multiline": str(_is_wide_encoding(given))}
+    shared = {key: given[key] for key in ("encoding", "comment", "linesep", "pathglobfilter") if key in given}
+    shared["recursivefilelookup"] = given.get("recursivefilelookup", "false")
+    return spark.read.schema("line string").options(**whole_lines, **shared).csv(name).select("line")
+
+
+def _is_wide_encoding(given: dict[str, str]) -> bool:
+    return bool(re.match(r"(?i)utf-?(16|32)", given.get("encoding", "")))
+
+
+def _needs_whole_files(lines: DataFrame, given: dict[str, str], name: str) -> bool:
+    """Whether a quoted field holds a line break. Otherwise Spark can split a file among tasks."""
+    line, quote = F.col("line"), given.get("quote", '"')
+    unpaired = (F.length(line) - F.length(F.translate(line, quote, ""))) % 2 == 1
+    has_breaks, garbled = lines.select(
+        F.max(line.contains(quote) & unpaired), F.max(line.contains("\ufffd"))
+    ).collect()[0]
+    if garbled and "encoding" not in given:
+        raise _not_utf8(name, "windows-1252")
+    return bool(has_breaks) or _is_wide_encoding(given)
+
+
+def _not_utf8(name: str, likely: str) -> InputError:
+    return InputError(
+        f"{name} is not UTF-8 text. Name its encoding, as in --input-options encoding={likely}."
+    )
+
+
+def _is_row(cells: list[str], row: list[str]) -> Column:
+    """True where the fields are these, whatever the spaces around them. The first field settles most rows."""
+    fields = [field.strip(" ") for field in row] or [""]
+    first = F.trim(F.translate(F.coalesce(F.col(cells[0]), F.lit("")), "\ufeff", ""))
+    rest = F.regexp_replace(F.concat_ws("", *cells[1:]), r"\s", "") if cells[1:] else F.lit("")
+    return (first == fields[0]) & (rest == re.sub(r"(?a)\s", "", "".join(fields[1 : len(cells)])))
+
+
+def _check_headers(raw: DataFrame, is_header: Column, name: str) -> None:
+    files = raw.select(F.input_file_name().alias("file"), is_header.alias("header")).groupBy("file")
+    if other := files.agg(F.max("header").alias("found")).filter(~F.col("found")).head():
+        raise InputError(f"The files of {name} do not all have the same header: see {other['file']}.")
+
+
+def find_layout(lines: list[str], wanted: list[str], given: dict[str, str], name: str) -> Layout:
+    """The layout of a file that starts with these lines. Its header is the line that has the wanted names."""
+    lines = [line.removeprefix("\ufeff") for line in lines]
+    if any("\0" in line for line in lines):
+        raise _not_utf8(name, "UTF-16")
+    if not any(line.strip() for line in lines):
+        raise InputError(f"{name} is empty.")
+    has_header = given.get("header", "true").lower() == "true"
+    start = _header_line(lines, wanted) if has_header else 0
+    sep, spaced = _dialect(lines[start:], given)
+
+    def split(part: list[str]) -> list[list[str]]:
+        text = io.StringIO("\n".join(part).replace(sep, "\x1f"))
+        reader = csv.reader(
+            text, delimiter="\x1f", quotechar=given.get("quote", '"') or None, skipinitialspace=spaced
+        )
+        return [[cell.replace("\x1f", sep) for cell in row] for row in reader if any(map(str.strip, row))]
+
+    above, rows = split(lines[:start]), split(lines[start:])
+    if not rows:
+        raise InputError(f"{name} is empty.")
+    header = rows.pop(0) if has_header else []
+    if above:
+        note(f"The header of {name} is below the title {lines[0].strip(sep)[:60]!r}, which was skipped.")
+    names = _names(header, rows, name) if has_header else [f"_c{i}" for i in range(len(rows[0]))]
+    return Layout(sep, spaced, above, header, names, _decimal_mark(rows))
+
+
+def _header_line(lines: list[str], wanted: list[str]) -> int:
+    names = {name.casefold() for name in wanted}
+    found = [
+        len(names & {cell.strip(" \"'") for cell in re.split(r"[,;\t|]", line.casefold())}) for line in lines
+    ]
+    return found.index(max(found)) if max(found) else next(i for i, line in enumerate(lines) if line.strip())
+
+
+def _dialect(lines: list[str], given: dict[str, str]) -> tuple[str, bool]:
+    if "sep" in given:
+        return given["sep"].replace("\\t", "\t"), given.get("ignoreleadingwhitespace", "").lower() == "true"
+    # The separator is one that the header has, which rules out decimal commas.
+    candidates = "".join(sep for sep in ",;\t|" if sep in lines[0]) or ","
+    try:
+        sep = csv.Sniffer().sniff("\n".join(line[:2000] for line in lines[:20]), candidates).delimiter
+    except csv.Error:
+        sep = max(candidates, key=lines[0].count)
+    return sep, lines[0].count(sep) == lines[0].count(sep + " ") > 0
+
+
+def _names(header: list[str], rows: list[list[str]], name: str) -> list[str]:
+    names = [cell.strip() or f"_c{i}" for i, cell in enumerate(header)]
+    width = Counter(map(len, rows)).most_common(1)[0][0] if rows else len(names)
+    if width == len(names) + 1:
+        full = [row for row in rows if len(row) == width]
+        if not any(row[-1].strip() for row in full):
+            names.append(f"_c{len(names)}")  # Each row ends with a separator.
+        elif len({row[0] for row in full}) == len(full) and _decimal_mark(rows) == ".":
+            note(f"The header of {name} is one field short, so the first field is taken as R's row name.")
+            names.insert(0, "row_name")
+    if repeated := [column for column, count in Counter(names).items() if count > 1]:
+        raise InputError(f"The header of {name} has {repeated[0]!r} more than once. Rename all but one.")
+    return names
+
+
+def _decimal_mark(rows: list[list[str]]) -> str:
+    """A comma only where numbers show it beyond doubt: 1,234 may as well be a thousand."""
+    cells = [cell.strip() for row in rows for cell in row]
+    commas = any(re.fullmatch(r"[+-]?\d+,(\d\d?|\d{4,})|[+-]?0,\d+", cell) for cell in cells)
+    return "," if commas and not any(re.fullmatch(r"[+-]?\d*\.\d+", cell) for cell in cells) else "."

@@ -1,0 +1,87 @@
+"""What the options say about an input or an output."""
+
+import os
+from argparse import Namespace
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from pyspark.errors import AnalysisException, IllegalArgumentException
+from pyspark.ml.functions import vector_to_array
+from pyspark.ml.linalg import VectorUDT
+from pyspark.sql import Column, DataFrame
+from pyspark.sql import functions as F
+from pyspark.sql import types as T
+
+from spark_uplift.cli.messages import INLINE_SECRET, cause_of
+from spark_uplift.cli.options import PASSWORD_ENV
+from spark_uplift.errors import InputError
+from spark_uplift.spark.columns import quoted
+
+
+@dataclass(frozen=True)
+class Location:
+    side: str  # "input" or "output", for naming options in errors.
+    name: str
+    format: str | None
+    options: dict[str, str] = field(repr=False)  # Keys are in lower case, as Spark ignores their case.
+
+    @classmethod
+    def of(cls, args: Namespace, side: str) -> "Location":
+        name, variable = getattr(args, side), getattr(args, f"{side}_password_env")
+        options = {key.lower(): value for key, value in getattr(args, f"{side}_options").items()}
+        if name.startswith("jdbc:"):
+            if "password" in options or INLINE_SECRET.search(name):
+                raise InputError(
+                    f"Take the password out of the {side}, where logs and process lists would show it. "
+                    f"Put it in the environment variable {variable}."
+                )
+            if variable in os.environ:
+                options["password"] = os.environ[variable]
+            elif variable != PASSWORD_ENV:
+                raise InputError(f"--{side}-password-env names a variable that is not set.")
+        return cls(side, name, getattr(args, f"{side}_format"), options)
+
+    @property
+    def is_jdbc(self) -> bool:
+        return self.name.startswith("jdbc:")
+
+    @property
+    def table(self) -> str | None:
+        return self.name.removeprefix("table:") if self.name.startswith("table:") else None
+
+    @contextmanager
+    def refusals(self) -> Iterator[None]:
+        """What Spark rejects while planning is the user's to mend."""
+        try:
+            yield
+        except (AnalysisException, IllegalArgumentException) as error:
+            raise InputError(f"The {self.side} {self.name} cannot be used: {cause_of(error)}") from error
+
+
+@dataclass(frozen=True)
+class Needs:
+    """What a command needs of the columns that it uses, by name.
+
+    A need is a model's column kind, or a role: "feature", "measure" (numbers or booleans), "arm" or "label".
+    """
+
+    by_name: Mapping[str, str]
+
+    def of(self, column: str) -> str | None:
+        matches = (need for name, need in self.by_name.items() if name.casefold() == column.casefold())
+        return self.by_name.get(column) or next(matches, None)
+
+
+def with_nested_as_json(df: DataFrame) -> DataFrame:
+    """For CSV files and databases, which hold no maps, arrays or vectors."""
+
+    def flat(field: T.StructField) -> Column:
+        column = F.col(quoted(field.name))
+        if isinstance(field.dataType, VectorUDT):
+            column = vector_to_array(column)
+        elif not isinstance(field.dataType, T.MapType | T.ArrayType | T.StructType):
+            return column
+        return F.to_json(column).alias(field.name)
+
+    return df.select([flat(field) for field in df.schema.fields])

@@ -1,0 +1,225 @@
+"""Types for columns that were read as text. Every cell is looked at, and none becomes null unnoticed."""
+
+import re
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+
+from pyspark.sql import Column, DataFrame
+from pyspark.sql import functions as F
+
+from spark_uplift.cli.messages import note
+from spark_uplift.cli.sources.location import Needs
+from spark_uplift.errors import InputError
+
+_MISSING = r"(?i)(NA|#?N/A|NULL|NaN|None|<NA>|\\N|\.|)"
+_MISSING_ARM = ("NA", "N/A", "#N/A", "NULL", r"\N")  # Not "None", which is a common name for the control.
+_DAY = r"\d{4}-\d\d-\d\d"
+_TIME = r"[T ]\d\d?:\d\d(:\d\d(\.\d+)?)?"
+# What a cell may look like, each kind with the looks that it takes. The first kind that fits a column wins.
+_LOOKS_OF = {
+    "integer": {"integer"},
+    "number": {"integer", "number"},
+    "boolean": {"boolean"},
+    "date": {"date"},
+    "timestamp": {"date", "local time", "zoned time"},
+}
+_NUMERIC = {"integer", "number", "zero-padded", "long integer"}
+_ALSO_ALLOWED = {"integer": _NUMERIC, "number": _NUMERIC, "date": _LOOKS_OF["timestamp"]}
+
+
+@dataclass(frozen=True)
+class Notation:
+    """How a file writes numbers and dates. ISO dates are always understood."""
+
+    decimal: str = "."
+    thousands: str = ""
+    date_format: str | None = None
+    timestamp_format: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.decimal not in (".", ",") or len(self.thousands) > 1 or self.thousands == self.decimal:
+            raise InputError("decimal must be . or , and thousands another single character: set both.")
+
+    def look(self, cell: Column) -> Column:
+        """What a trimmed cell looks like. The commonest looks come first, as each test costs a pass."""
+        point = re.escape(self.decimal)
+        grouped = rf"|\d{{1,3}}({re.escape(self.thousands)}\d{{3}})+" if self.thousands else ""
+
+        def like(pattern: str) -> Column:
+            return cell.rlike(rf"\A(?:{pattern})\z")
+
+        look = F.when(cell.isNull(), "missing")
+        for name, pattern in (("date", self.date_format), ("local time", self.timestamp_format)):
+            if pattern:
+                look = look.when(F.try_to_timestamp(cell, F.lit(pattern)).isNotNull(), name)
+        return (
+            look.when(like(rf"[+-]?(0|[1-9]\d{{0,17}}{grouped})"), "integer")
+            .when(like(rf"[+-]?((\d+{grouped}){point}\d*|{point}\d+|\d+(?=[eE]))([eE][+-]?\d+)?"), "number")
+            .when(like(_MISSING), "missing")
+            .when(like(r"(?i)true|false"), "boolean")
+            .when(like(r"(?i)[+-]?inf(inity)?"), "number")
+            .when(like(r"0\d+"), "zero-padded")
+            .when(like(r"[+-]?\d+"), "long integer")
+            .when(like(rf"{_DAY}({_TIME}( ?(Z|UTC|[+-]\d\d(:?\d\d)?))?)?"), self._iso_look(cell))
+            .when(like(_FOREIGN_DATE), "foreign date")
+            .when(like(_FOREIGN_NUMBER), "foreign number")
+            .otherwise("text")
+        )
+
+    @staticmethod
+    def _iso_look(cell: Column) -> Column:
+        return (
+            F.when(F.try_to_timestamp(cell).isNull(), "text")
+            .when(F.length(cell) == 10, "date")
+            .when(cell.rlike(rf"{_TIME}\z"), "local time")
+            .otherwise("zoned time")
+        )
+
+    def parse(self, text: Column, kind: str, looks: set[str]) -> Column:
+        """The column as `kind`, given that `looks` are all that it holds."""
+        cell = F.trim(text)
+        if kind == "array":
+            return F.from_json(cell, "array<double>", {"mode": "FAILFAST"})
+        if "missing" in looks:
+            cell = F.when(~cell.rlike(rf"\A{_MISSING}\z"), cell)
+        if kind == "boolean":
+            return cell.cast("boolean")
+        if kind in ("integer", "number"):
+            if self.decimal == "," or self.thousands:
+                cell = F.translate(cell, self.decimal + self.thousands, ".")
+            return cell.cast("double" if looks & {"number", "long integer"} else "long")
+        formats = [pattern for pattern in (self.timestamp_format, self.date_format) if pattern]
+        if kind == "date" and not looks & {"local time", "zoned time"}:
+            return (
+                F.coalesce(*(F.try_to_timestamp(cell, F.lit(f)) for f in formats), cell).cast("date")
+                if formats
+                else cell.cast("date")
+            )
+        if "zoned time" in looks:
+            return cell.cast("timestamp")
+        # A time with no zone is kept as written, so that no session's time zone can shift it.
+        written = cell.cast("timestamp_ntz")
+        for pattern in formats:
+            fits = F.try_to_timestamp(cell, F.lit(pattern)).isNotNull()
+            written = F.when(fits, F.to_timestamp_ntz(cell, F.lit(pattern))).otherwise(written)
+        return written
+
+
+_MONTH = r"(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-zA-Z]*\.?"
+_FOREIGN_DATE = (
+    rf"(\w+, )?(\d{{1,4}}([-/.])\d\d?\3\d{{1,4}}|\d\d?[- ]?{_MONTH}[- ,]*\d{{2,4}}|{_MONTH} \d\d?,? \d{{4}})"
+    r"([T ,]+\d\d?:\d\d.*)?"
+)
+_FOREIGN_NUMBER = r"[-+\u2212('=\"]*\p{Sc}?\h?[-\u2212]?[.,]?\d[\d.,'\u2019_\h]*([eE][+-]?\d+)?[%\p{Sc})\"-]*"
+
+
+def with_types(
+    rows: DataFrame, names: dict[str, str], ragged: Column, needs: Needs, notation: Notation
+) -> DataFrame:
+    """The columns of `rows` that `names` maps to their own names, typed. `ragged` is a bad row's line."""
+    looks = _count_looks(rows, list(names), ragged, notation)
+    if looks.pop(len(names)).keys() - {"missing"}:
+        line = rows.filter(ragged.isNotNull()).select(*names, ragged).head()[-1]  # type: ignore[index]
+        raise InputError(
+            f"The row {line.strip()[:80]!r} does not have the header's {len(names)} fields. Mend or remove it. If "
+            "the file is sound, set sep, quote or escape with --input-options; mode=PERMISSIVE pads short rows."
+        )
+    columns = []
+    for position, (cell, name) in enumerate(names.items()):
+        text, need, seen = F.col(cell), needs.of(name), looks[position]
+        kind = _TextColumn(rows, text, name, seen, notation).kind(need)
+        if kind != "string":
+            text = notation.parse(text, kind, set(seen))
+        elif need == "arm":
+            text = F.when(~text.isin(*_MISSING_ARM), text)
+        columns.append(text.alias(name))
+    return rows.select(columns)
+
+
+def _count_looks(
+    rows: DataFrame, cells: list[str], ragged: Column, notation: Notation
+) -> dict[int, Counter[str]]:
+    """How many cells of each look each column has, by position. The plan's size does not grow with them."""
+    tall = rows.select(F.posexplode(F.array(*cells, F.when(ragged.isNotNull(), "ragged"))))
+    looks: dict[int, Counter[str]] = defaultdict(Counter, {len(cells): Counter()})
+    for position, look, count in tall.groupBy("pos", notation.look(F.trim("col"))).count().collect():
+        looks[position][look] = count
+    return looks
+
+
+@dataclass(frozen=True)
+class _TextColumn:
+    rows: DataFrame
+    text: Column
+    name: str
+    looks: Counter[str]
+    notation: Notation
+
+    def kind(self, need: str | None) -> str:
+        seen = set(self.looks) - {"missing"}
+        if need in ("string", "array"):
+            return need
+        if need in _LOOKS_OF:
+            if need == "boolean" and seen == {"integer"}:
+                return "integer"
+            allowed = _ALSO_ALLOWED.get(need, _LOOKS_OF[need])
+            if seen - allowed:
+                raise self._refusal(seen - allowed, f"but the model was trained on {need}s there")
+            return need
+        plain = next((kind for kind, looks in _LOOKS_OF.items() if seen <= looks), "string")
+        if need is None and not seen:
+            return "string"
+        if need == "measure" and plain == "string":
+            if seen - _NUMERIC:
+                raise self._refusal(seen - _NUMERIC, "but must hold numbers")
+            return "number"
+        if need == "feature" and plain == "string":
+            return self._kind_of_mixed_feature(seen)
+        return plain
+
+    def _kind_of_mixed_feature(self, seen: set[str]) -> str:
+        """Text, unless it is numbers or dates that could not be read."""
+        if seen <= _NUMERIC and ("number" in seen or "zero-padded" not in seen):
+            return "number"
+        if seen <= _NUMERIC:
+            note(f"Column {self.name!r} has leading zeros, so its values are categories, not numbers.")
+            return "string"
+        if seen <= {"text", "boolean"}:
+            return "string"
+        look = self.notation.look(F.trim(self.text))
+        words, values = look.isin("text", "boolean"), ~look.isin("text", "boolean", "missing")
+        distinct = self.rows.select(self.text).distinct()
+        n_words, n_values = distinct.select(F.count(F.when(words, 1)), F.count(F.when(values, 1))).collect()[
+            0
+        ]
+        filled = self.looks.total() - self.looks["missing"]
+        if n_values > max(20, n_words) or self.looks["text"] + self.looks["boolean"] < 0.1 * filled:
+            main = max(_LOOKS_OF["timestamp"], _NUMERIC, key=lambda looks: sum(self.looks[x] for x in looks))
+            as_categories = f" If its values are categories, add --categorical-cols {self.name}."
+            raise self._refusal(
+                seen - main or seen, "but otherwise looks like numbers or dates", as_categories
+            )
+        note(f"Column {self.name!r} holds both text and numbers or dates, so its values are categories.")
+        return "string"
+
+    def _refusal(self, odd: set[str], why: str, last_resort: str = "") -> InputError:
+        is_odd = self.notation.look(F.trim(self.text)).isin(*odd)
+        example = self.rows.select(self.text).filter(is_odd).head()[0]  # type: ignore[index]
+        if "foreign date" in odd:
+            mend = (
+                "Say how dates are written, as in --input-options dateFormat=dd/MM/yyyy (or timestampFormat)."
+            )
+        elif "foreign number" in odd:
+            mend = (
+                "Say how numbers are written, as in --input-options thousands=, or decimal=, thousands=. "
+                "and take out any currency or percent signs."
+            )
+        else:
+            mend = (
+                f"If that means missing, add --input-options nullValue={example!r}; otherwise mend the file."
+            )
+        count = sum(self.looks[look] for look in odd)
+        return InputError(
+            f"Column {self.name!r} has values such as {example!r} in {count:,} of {self.looks.total():,} rows, "
+            f"{why}. {mend}{last_resort}"
+        )

@@ -1,0 +1,61 @@
+"""A command's `--input` and `--output`: a path, `table:NAME` or a JDBC table."""
+
+from argparse import Namespace
+from collections.abc import Mapping
+
+from pyspark.sql import DataFrame, SparkSession
+
+from spark_uplift.cli.sources import catalog, jdbc, paths
+from spark_uplift.cli.sources.location import Location, Needs
+from spark_uplift.errors import find_name
+
+_NUMERIC_ROLES = ("outcome_col", "weight_col", "propensity_col", "score_col")
+
+
+def read_input(spark: SparkSession, args: Namespace, kinds: Mapping[str, str] | None = None) -> DataFrame:
+    """The whole input of a command that has the INPUT options.
+
+    Text files have no types. `kinds` gives those that are known, as a model's `column_kinds` does; the values
+    decide the others, and a column named by an option `*_col` or `*_cols` is refused where they are ambiguous.
+    """
+    location = Location.of(args, "input")
+    needs = _needs(args, kinds or {})
+    if location.is_jdbc:
+        df = jdbc.read(spark, location)
+    elif location.table:
+        df = catalog.read(spark, location)
+    else:
+        df = paths.read(spark, location, needs)
+    for name in kinds or ():
+        find_name(name, df.columns)
+    return df
+
+
+def _needs(args: Namespace, kinds: Mapping[str, str]) -> Needs:
+    given = {option: value for option, value in vars(args).items() if value}
+    roles = dict.fromkeys(given.get("feature_cols", ()), "feature")
+    roles |= {name: "label" for option, name in given.items() if option.endswith("_col")}
+    roles |= dict.fromkeys(given.get("categorical_cols", ()), "label")
+    roles |= {given[option]: "measure" for option in _NUMERIC_ROLES if option in given}
+    if "treatment_col" in given:
+        roles[given["treatment_col"]] = "arm"
+    return Needs(roles | dict(kinds))
+
+
+def check_output(spark: SparkSession, args: Namespace) -> None:
+    """Refuse an output before the work starts."""
+    location = Location.of(args, "output")
+    source = jdbc if location.is_jdbc else catalog if location.table else paths
+    source.check_output(spark, location, args)
+
+
+def write_output(spark: SparkSession, args: Namespace, df: DataFrame) -> int:
+    """Write the output of a command that has the OUTPUT options, and count its rows.
+
+    The old output stays until the new one is whole, so `df` may read what it replaces.
+    """
+    location = Location.of(args, "output")
+    source = jdbc if location.is_jdbc else catalog if location.table else paths
+    source.check_output(spark, location, args)
+    rows: int = source.write(spark, location, df, overwrite=args.overwrite)
+    return rows
