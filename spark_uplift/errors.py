@@ -4,6 +4,9 @@ from collections.abc import Iterable
 from difflib import get_close_matches
 
 INSTALL_SPARK = 'Install it from the project folder with: pip install ".[spark]"'
+SOURCE_CHANGED = (
+    "The input changed while it was being read. Write it to a table or to Parquet first, and train on that."
+)
 
 
 class InputError(ValueError):

@@ -1,28 +1,37 @@
 """The decorator that compiles a kernel and caches its machine code on disk."""
 
+import re
 import zlib
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cache
 from importlib.resources import files
 from typing import Any
 
 import numba
 
-# numba checks only a kernel's own file for changes, so a kernel would keep a stale copy of a callee
-# from another file. Naming each cache entry after all the kernels' sources prevents that.
-_SOURCES = (path.read_bytes() for path in files("spark_uplift.core").iterdir() if path.name.endswith(".py"))
-_SOURCE_STAMP = sum(zlib.crc32(source) for source in _SOURCES if b"@kernel" in source or b"@inline" in source)
+
+@cache
+def _source_stamp(module: str) -> int:
+    """A checksum of a module and of all the core modules that it imports."""
+    package, _, name = module.rpartition(".")
+    source = files(package).joinpath(f"{name}.py").read_bytes()
+    imported = re.findall(rb"^from (spark_uplift\.core\.\w+) import", source, re.MULTILINE)
+    return zlib.crc32(source + repr([_source_stamp(other.decode()) for other in imported]).encode())
 
 
 def _compile(function: Callable[..., Any], **options: Any) -> Any:
-    function.__qualname__ += f"_{_SOURCE_STAMP:x}"
+    # numba checks only a kernel's own file for changes, so a kernel would keep a stale copy of a callee
+    # from another file. Naming each cache entry after the sources that it may call prevents that.
+    function.__qualname__ += f"_{_source_stamp(function.__module__):x}"
     # Without numba's runtime a kernel cannot allocate, and pays no reference counting in its loops.
-    dispatcher = numba.njit(nogil=True, error_model="numpy", _nrt=False, **options)(function)
+    options |= {"nogil": True, "error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
+    dispatcher = numba.njit(**options)(function)
     with suppress(RuntimeError, OSError):  # No writable folder: compile in each process.
         dispatcher.enable_caching()
         dispatcher._cache._impl.locator.ensure_cache_path()
         return dispatcher
-    return numba.njit(nogil=True, error_model="numpy", _nrt=False, **options)(function)
+    return numba.njit(**options)(function)
 
 
 def kernel(function: Callable[..., Any]) -> Any:
@@ -35,5 +44,5 @@ def kernel(function: Callable[..., Any]) -> Any:
 
 
 def inline(function: Callable[..., Any]) -> Any:
-    """Compile a small function into each kernel that calls it."""
-    return _compile(function, forceinline=True)
+    """Compile a small function into each kernel that calls it. Python cannot call it."""
+    return _compile(function, forceinline=True, no_cpython_wrapper=True)

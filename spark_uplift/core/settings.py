@@ -31,12 +31,12 @@ def parameter(
     return field(default=default, metadata={"kind": kind, "doc": doc, "choices": choices, "within": within})
 
 
-def _checked(name: str, value: Any, kind: type, choices: tuple[str, ...], within: Any) -> Any:
+def checked_value(name: str, value: Any, kind: type, choices: tuple[str, ...], within: Any) -> Any:
     """The value as a plain Python type, so that it can be saved as JSON."""
     if kind is list:
         if isinstance(value, str) or not hasattr(value, "__iter__"):
             raise InputError(f"{name} must be a list of column names, such as [{value!r}].")
-        return [_checked(f"Each of {name}", item, str, (), None) for item in value]
+        return [checked_value(f"Each of {name}", item, str, (), None) for item in value]
     value = value.item() if hasattr(value, "item") else value
     accepted: Any = {int: Integral, float: Real, object: (str, Real)}.get(kind, kind)
     if not isinstance(value, accepted) or (isinstance(value, bool) and kind not in (bool, object)):
@@ -87,7 +87,7 @@ class Settings:
             value = getattr(self, spec.name)
             if value is not None or spec.default is not None:
                 rules = [spec.metadata[key] for key in ("kind", "choices", "within")]
-                object.__setattr__(self, spec.name, _checked(spec.name, value, *rules))
+                object.__setattr__(self, spec.name, checked_value(spec.name, value, *rules))
         if not self.feature_cols:
             raise InputError("feature_cols is required: list the columns known before the treatment.")
         self._check_roles()

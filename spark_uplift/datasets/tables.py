@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from spark_uplift.core.settings import _checked
+from spark_uplift.core.settings import checked_value
 from spark_uplift.datasets.draws import Draws
 from spark_uplift.errors import InputError
 
@@ -32,11 +32,11 @@ _SQL_TYPES = {"int32": "int", "int64": "bigint", "float64": "double"}
 
 
 def whole(name: str, value: int, low: int, high: int) -> int:
-    return _checked(name, value, int, (), (low, high))
+    return checked_value(name, value, int, (), (low, high))
 
 
 def number(name: str, value: float, low: float, high: float) -> float:
-    return float(_checked(name, value, float, (), (low, high)))
+    return float(checked_value(name, value, float, (), (low, high)))
 
 
 def checked_seed(name: str, value: int) -> int:

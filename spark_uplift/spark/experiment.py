@@ -1,5 +1,7 @@
 """Checking an experiment's treatment, outcome, weight, propensity and id columns in one narrow scan."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,8 +13,9 @@ from spark_uplift.core.arms import arm_name, order_arms
 from spark_uplift.core.settings import MAX_ARMS
 from spark_uplift.errors import InputError
 from spark_uplift.spark.columns import find_column, numeric_column, quoted
+from spark_uplift.training.intake import Facts
 
-_LARGEST = 1e100  # Squares of sums must stay finite.
+_LARGEST = 1e30  # Baselines are kept in single precision.
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,48 @@ class Experiment:
     @property
     def n_rows(self) -> int:
         return sum(arm["rows"] for arm in self.by_arm)
+
+    @property
+    def facts(self) -> Facts:
+        by_arm, given = self.by_arm, self.propensity is not None
+        return Facts(
+            arms=self.arms,
+            rows=tuple(arm["rows"] for arm in by_arm),
+            mean_outcomes=tuple(arm["mean_outcome"] for arm in by_arm),
+            binary=self.binary,
+            lowest=min(arm["lowest_outcome"] for arm in by_arm),
+            highest=max(arm["highest_outcome"] for arm in by_arm),
+            largest_weight=None if self.weight is None else max(arm["largest_weight"] for arm in by_arm),
+            least_propensity=min(arm["least_propensity"] for arm in by_arm) if given else None,
+            propensities_complete=given and not any(_implausible(arm, 1.0, by_arm, 0.1) for arm in by_arm),
+        )
+
+
+def _implausible(arm: Row, expected: float, by_arm: Sequence[Row], slack: float) -> bool:
+    """Weighted by 1 / propensity, each arm stands for the whole table: `expected` times it, if arms were
+    filtered out. Is this one further off than chance and `slack` explain?"""
+    whole = expected * sum(other["total_weight"] for other in by_arm)
+    return abs(arm["inverse"] - whole) > slack * whole + 4 * math.sqrt(arm["inverse_squares"])
+
+
+def _require_own_propensities(by_arm: Sequence[Row], names: Sequence[str], column: str) -> None:
+    whole = sum(arm["total_weight"] for arm in by_arm)
+    typical = sum(arm["inverse"] for arm in by_arm) / len(by_arm) / whole
+    if any(_implausible(arm, typical, by_arm, 0.05) for arm in by_arm):
+        sizes = ", ".join(
+            f"{name!r} {arm['inverse'] / whole:.2f}" for name, arm in zip(names, by_arm, strict=True)
+        )
+        raise InputError(
+            f"Column {column!r} cannot be the probability of the arm that each row received: weighted by its "
+            f"inverse, the arms should each be 1.00 times the table, but are {sizes}. If it is the probability "
+            "of treatment, use 1 minus it in control rows. If an arm was downsampled, set weight_col."
+        )
+
+
+def _propensity_sums(propensity: Column, weight: Column) -> dict[str, Column]:
+    inverse = F.when(propensity > 0, weight / propensity)
+    sums = {"total_weight": weight, "inverse": inverse, "inverse_squares": inverse * inverse}
+    return {"least_propensity": F.min(propensity), **{name: F.sum(values) for name, values in sums.items()}}
 
 
 def scan_experiment(
@@ -67,6 +112,14 @@ def scan_experiment(
     aggregates = {
         "rows": F.count(F.lit(1)),
         "binary": F.min((outcome == 0) | (outcome == 1)),
+        "mean_outcome": F.avg(outcome),
+        "lowest_outcome": F.min(outcome),
+        "highest_outcome": F.max(outcome),
+        **(
+            {}
+            if propensity is None
+            else _propensity_sums(propensity, F.lit(1.0) if weight is None else weight)
+        ),
         **({} if weight is None else {"largest_weight": F.max(weight)}),
         **{f"valid_{i}": F.count(F.when(F.expr(valid), 1)) for i, valid in enumerate(filters)},
         **(extra or {}),
@@ -89,6 +142,11 @@ def scan_experiment(
             raise InputError(
                 f"Column {weight_col!r} is 0 throughout arm {arm_name(value)!r}. Mend the weights."
             )
+
+    if propensity_col:
+        _require_own_propensities(
+            [by_value[value] for value in values], list(map(arm_name, values)), propensity_col
+        )
 
     index = F.when(treatment == F.lit(values[0]), 0)
     for position, value in enumerate(values[1:], 1):

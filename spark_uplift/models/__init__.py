@@ -1,0 +1,1 @@
+"""Fitted models, which score, describe and save themselves without Spark."""

@@ -1,0 +1,38 @@
+"""A fitted boosting model."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from spark_uplift.core.estimates import over_control
+from spark_uplift.core.links import LINKS
+from spark_uplift.core.trees import Ensemble, Trees
+from spark_uplift.models.base import Estimates, Model
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class BoostingModel(Model):
+    """An arm's outcome is m + absolute[arm] + slope(m) * relative[arm].
+
+    The baseline m is the link's mean of the `baseline` score, and the slope is that mean's derivative:
+    m(1 - m) for the logit, m for the logarithm. So `relative` is an effect on the link's scale.
+    """
+
+    kind = "boosting"
+
+    link: str
+    baseline: Ensemble  # One output.
+    absolute: Ensemble  # An output for each arm, as has `relative`, which may have no trees.
+    relative: Ensemble
+
+    @property
+    def effect_trees(self) -> list[Trees]:
+        scaled = [self.relative.trees, self.baseline.trees] if len(self.relative.trees) else []
+        return [self.absolute.trees, *scaled]
+
+    def estimate(self, bins: np.ndarray, interval: float | None = None) -> Estimates:
+        link = LINKS[self.link]
+        baseline, departures = link.mean(self.baseline.add_up(bins)[:, 0]), self.absolute.add_up(bins)
+        if len(self.relative.trees):
+            departures += link.slope(baseline)[:, None] * self.relative.add_up(bins)
+        return Estimates(baseline + departures[:, 0], over_control(departures))

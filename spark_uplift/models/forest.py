@@ -1,0 +1,93 @@
+"""A fitted uplift forest."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from spark_uplift.core.estimates import over_control, t_quantiles
+from spark_uplift.core.jit import kernel
+from spark_uplift.core.layout import N_BAGS
+from spark_uplift.core.trees import Ensemble, Trees
+from spark_uplift.errors import InputError
+from spark_uplift.models.base import Estimates, Model
+
+NEEDS_PAIRS = (
+    "A forest's intervals need num_trees of at least 4 and subsample of at most 0.5, and, with honest=False, "
+    "interval set before fitting."
+)
+_LEAVES_AT_ONCE = 1 << 21
+
+
+@kernel
+def _little_bag_variances(
+    leaves: Any, numbers: Any, values: Any, totals: Any, room: Any, variances: Any
+) -> None:
+    """Athey, Tibshirani and Wager's bootstrap of little bags, for trees that share a half-sample in pairs.
+
+    Pairs differ by the sampling noise of the forest plus the noise of having drawn only two trees, and
+    the trees within a pair show the latter.
+    """
+    n_trees, n_pairs, n_arms = len(leaves), len(leaves) // 2, values.shape[1] // 2
+    between, within = room
+    for tree in range(0, 2 * n_pairs, 2):
+        for row in range(leaves.shape[1]):
+            one, other = values[numbers[leaves[tree, row]]], values[numbers[leaves[tree + 1, row]]]
+            control_one = control_other = 0.0
+            for arm in range(n_arms):
+                mean, per_weight = totals[row, n_arms + arm] / totals[row, arm], n_trees / totals[row, arm]
+                pull_one = (one[n_arms + arm] - mean * one[arm]) * per_weight - control_one
+                pull_other = (other[n_arms + arm] - mean * other[arm]) * per_weight - control_other
+                if arm == 0:
+                    control_one, control_other = pull_one, pull_other
+                else:
+                    between[row, arm - 1] += ((pull_one + pull_other) / 2) ** 2 / n_pairs
+                    within[row, arm - 1] += ((pull_one - pull_other) / 2) ** 2 / n_pairs
+    for row in range(len(variances)):
+        for k in range(n_arms - 1):
+            # The difference is noisy and may be negative: take its mean under a flat prior above zero.
+            excess = between[row, k] - within[row, k]
+            spread = max(between[row, k], within[row, k], 1e-300) * math.sqrt(2 / n_pairs)
+            z = max(excess / spread, -30.0)
+            lift = math.sqrt(2 / math.pi) * math.exp(-z * z / 2) / math.erfc(-z / math.sqrt(2))
+            variances[row, k] = spread * (z + lift) + between[row, k] / n_pairs
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class ForestModel(Model):
+    """A leaf's vector holds, per row of the leaf: each arm's weight, each arm's weighted sum of outcomes
+    less the baseline, and the weighted sum of the baseline. These add up over the trees and are divided once."""
+
+    kind = "forest"
+
+    leaves: Ensemble
+    centre: float
+    paired: bool
+
+    @property
+    def effect_trees(self) -> list[Trees]:
+        return [self.leaves.trees]
+
+    def _margins(self, bins: np.ndarray, totals: np.ndarray, level: float) -> np.ndarray:
+        if not self.paired:
+            raise InputError(NEEDS_PAIRS)
+        trees, variances = self.leaves.trees, np.empty((len(totals), len(self.arms) - 1))
+        step = max(_LEAVES_AT_ONCE // len(trees), 256)
+        for start in range(0, len(totals), step):
+            rows = slice(start, start + step)
+            reached = trees.leaves(np.ascontiguousarray(bins[:, rows]))
+            room = np.zeros_like(variances[rows]), np.zeros_like(variances[rows])
+            _little_bag_variances(
+                reached, trees.leaf_number, self.leaves.values, totals[rows], room, variances[rows]
+            )
+        return np.sqrt(variances) * t_quantiles(level, np.array([min(N_BAGS, len(trees) // 2) - 1.0]))
+
+    def estimate(self, bins: np.ndarray, interval: float | None = None) -> Estimates:
+        totals, n_arms = self.leaves.add_up(bins), len(self.arms)
+        weights = totals[:, :n_arms]
+        means = totals[:, n_arms:-1] / weights
+        control = self.centre + totals[:, -1] / weights.sum(axis=1) + means[:, 0]
+        return Estimates(
+            control, over_control(means), self._margins(bins, totals, interval) if interval else None
+        )

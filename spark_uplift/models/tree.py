@@ -1,0 +1,152 @@
+"""A fitted uplift tree."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from spark_uplift.core.estimates import t_quantiles
+from spark_uplift.core.layout import N_BINS
+from spark_uplift.core.trees import Trees
+from spark_uplift.display.text import OutlineNode, describe_bins, tree_html, tree_text
+from spark_uplift.models.base import Estimates, Model
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+_SHOWN_LEVEL = 0.95
+
+
+@dataclass(frozen=True, eq=False)
+class NodeEstimates:
+    """From the rows that estimate the leaves. A node without support for an arm has an ancestor's figures."""
+
+    rows: np.ndarray  # [node, arm]
+    control: np.ndarray  # [node]
+    effects: np.ndarray  # [node, treatment], as are the standard errors and their degrees of freedom
+    errors: np.ndarray
+    freedom: np.ndarray
+
+    def margins(self, level: float) -> np.ndarray:
+        return self.errors * t_quantiles(level, self.freedom)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class TreeModel(Model):
+    kind = "tree"
+
+    trees: Trees
+    estimates: NodeEstimates
+
+    @property
+    def effect_trees(self) -> list[Trees]:
+        return [self.trees]
+
+    @cached_property
+    def _depth_first(self) -> np.ndarray:
+        order, waiting = [], [0]
+        while waiting:
+            order.append(node := waiting.pop())
+            if (left := self.trees.left[node]) >= 0:
+                waiting += [left + 1, left]
+        return np.array(order)
+
+    @cached_property
+    def segment_of(self) -> np.ndarray:
+        """For each leaf among the nodes, its row of `segments()`."""
+        segments = np.full(len(self.trees.nodes), -1, np.int32)
+        leaves = self._depth_first[self.trees.is_leaf[self._depth_first]]
+        segments[leaves] = np.arange(len(leaves))
+        return segments
+
+    def estimate(self, bins: np.ndarray, interval: float | None = None) -> Estimates:
+        node, known = self.trees.leaves(bins)[0], self.estimates
+        margins = known.margins(interval).take(node, axis=0) if interval else None
+        return Estimates(
+            known.control.take(node), known.effects.take(node, axis=0), margins, self.segment_of.take(node)
+        )
+
+    def _level(self, interval: float | None) -> float:
+        return interval or self.interval or _SHOWN_LEVEL
+
+    def outline(self, interval: float | None = None) -> list[OutlineNode]:
+        """Every node, depth first."""
+        trees, known, margins = self.trees, self.estimates, self.estimates.margins(self._level(interval))
+        # For each node, the bins that can reach it, of each feature that its ancestors split on.
+        reaching: dict[int, dict[int, np.ndarray]] = {0: {}}
+        outline = []
+        for node in self._depth_first:
+            allowed, effects = reaching.pop(node), known.effects[node]
+            conditions = {f: describe_bins(self.features[f], bins) for f, bins in allowed.items()}
+            if (left := trees.left[node]) >= 0:
+                feature, right = int(trees.nodes["feature"][node]), trees.right_bins(node)
+                before = allowed.get(feature, np.ones(N_BINS, bool))
+                reaching[left] = {**allowed, feature: before & ~right}
+                reaching[left + 1] = {**allowed, feature: before & right}
+            outline.append(
+                OutlineNode(
+                    depth=int(trees.depth[node]),
+                    condition=conditions[trees.nodes["feature"][trees.parent[node]]] if node else "all rows",
+                    rule=" and ".join(conditions.values()) or "all rows",
+                    rows=tuple(known.rows[node].tolist()),
+                    control=float(known.control[node]),
+                    effect=tuple(effects.tolist()),
+                    lower=tuple((effects - margins[node]).tolist()),
+                    upper=tuple((effects + margins[node]).tolist()),
+                    leaf=None if left >= 0 else int(self.segment_of[node]),
+                )
+            )
+        return outline
+
+    def segments(self, interval: float | None = None) -> "pd.DataFrame":
+        """One row for each leaf: its rule, its rows in each arm, and each treatment's effect and interval.
+
+        `uplift`, `uplift_lower` and `uplift_upper` are those of the best treatment. With several
+        treatments, each also has its own three columns.
+        """
+        import pandas as pd
+
+        segments = []
+        for node in self.outline(interval):
+            if node.leaf is None:
+                continue
+            best = int(np.argmax(node.effect))
+            row = {
+                "leaf": node.leaf,
+                "rule": node.rule,
+                "rows": sum(node.rows),
+                "control_outcome": node.control,
+            }
+            row["best_arm"] = self.arms[best + 1 if node.effect[best] > 0 else 0]
+            named = [(f"_{arm}", k) for k, arm in enumerate(self.arms[1:]) if len(self.arms) > 2]
+            for suffix, k in [("", best), *named]:
+                names = (f"uplift{suffix}", f"uplift_lower{suffix}", f"uplift_upper{suffix}")
+                row |= dict(zip(names, (node.effect[k], node.lower[k], node.upper[k]), strict=True))
+            segments.append(
+                row | {f"rows_{arm}": rows for arm, rows in zip(self.arms, node.rows, strict=True)}
+            )
+        return pd.DataFrame(segments)
+
+    def plot(self, interval: float | None = None) -> Any:
+        """The tree as a matplotlib Figure."""
+        from spark_uplift.display.tree_plot import plot_tree
+
+        return plot_tree(self.outline(interval), self.arms)
+
+    def _remarks(self) -> list[str]:
+        settings, level = self.training.settings, f"{100 * self._level(None):g}%"
+        if settings["honest"]:
+            method = f"Effects and {level} intervals come from the half of the rows that did not choose the splits."
+        else:
+            method = (
+                f"Effects and {level} intervals come from the rows that chose the splits, so they overstate."
+            )
+        flat = ["No split held up: the effect was not found to vary."] if len(self.trees.nodes) == 1 else []
+        return [method, *flat, *self.notes]
+
+    def __repr__(self) -> str:
+        return "\n".join([self._headline(), "", tree_text(self.outline(), self.arms), "", *self._remarks()])
+
+    def _repr_html_(self) -> str:
+        return tree_html(self._headline(), self.outline(), self.arms, self._remarks())

@@ -1,0 +1,253 @@
+"""A source whose blocks stay cached on the executors. Every job is one `mapInArrow` pass over them.
+
+Tasks keep no state, so a retry or a lost executor changes nothing. A lost block is made again from the
+input; each pass adds up the blocks' fingerprints to prove that it saw the rows that the first one saw.
+"""
+
+import itertools
+import pickle
+import uuid
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
+
+import numpy as np
+import pyarrow as pa
+from pyspark.sql import DataFrame
+
+from spark_uplift.core.bagging import row_keys
+from spark_uplift.core.binning import BinProfile
+from spark_uplift.core.blocks import Block, batched
+from spark_uplift.core.cells import COUNTED, Target, sum_bags
+from spark_uplift.core.sources import Census, RowJob, Source, SumJob, in_parallel
+from spark_uplift.errors import SOURCE_CHANGED, InputError
+from spark_uplift.spark.messages import (
+    SCHEMA,
+    Batches,
+    collected,
+    from_batches,
+    shuffled,
+    spread_keys,
+    to_batches,
+)
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from spark_uplift.spark.session import FitSession
+
+_SLAB_BYTES = 128 << 20
+_DRIVER_MERGE_BYTES = 96 << 20  # Merging on the driver saves a stage, and this bounds what reaches it.
+_FINGERPRINT = -1  # The job number under which the fingerprints travel.
+
+# From a partition's batches to its packed blocks.
+BlockMaker = Callable[[Batches], Iterable[Block]]
+
+
+class _Reader:
+    """A partition's blocks, and the sum of their fingerprints once they have been read."""
+
+    def __init__(self, batches: Batches) -> None:
+        self._batches, self.fingerprint = batches, 0
+
+    def __iter__(self) -> Iterator[Block]:
+        for _, (fingerprint, block) in from_batches(self._batches):
+            self.fingerprint += fingerprint
+            yield block
+
+
+class _Tally(NamedTuple):
+    """What the first pass learns about some partitions."""
+
+    bag_sums: Any = 0
+    n_bytes: int = 0
+    n_slabs: int = 0
+    fingerprint: int = 0
+    most_rows: int = 0  # In any one of them.
+
+    def plus(self, other: Self) -> "_Tally":
+        sums = (mine + theirs for mine, theirs in zip(self[:-1], other[:-1], strict=True))
+        return _Tally(*sums)._replace(most_rows=max(self.most_rows, other.most_rows))
+
+
+def _write_blocks(make: BlockMaker, fragment_bytes: int, unique: str, batches: Batches) -> Batches:
+    # `unique` makes the plan differ from any other fit's, so that two fits never share a cache entry.
+    return to_batches(((0, (int(row_keys(block).sum()), block)) for block in make(batches)), fragment_bytes)
+
+
+def _tally(target: Target, n_arms: int, batches: Batches) -> Iterator[_Tally]:
+    reader, sums, n_bytes, n_rows = _Reader(batches), 0, 0, 0
+    for block in reader:
+        sums, n_bytes, n_rows = (
+            sum_bags(block, target, n_arms) + sums,
+            n_bytes + block.nbytes,
+            n_rows + len(block),
+        )
+    yield _Tally(sums, n_bytes, -(-n_bytes // _SLAB_BYTES), reader.fingerprint, n_rows)
+
+
+def _total(tallies: Iterable[_Tally]) -> _Tally:
+    total = _Tally()
+    for tally in tallies:
+        total = total.plus(tally)
+    return total
+
+
+def _partials(jobs: Sequence[SumJob], batches: Batches) -> Iterator[tuple[int, list[bytes]]]:
+    reader = _Reader(batches)
+    for slab in batched(reader, _SLAB_BYTES):
+        for number, job in enumerate(jobs):
+            yield number, job.partials(slab)
+    yield _FINGERPRINT, [str(reader.fingerprint).encode()]
+
+
+def _finish(jobs: Sequence[SumJob], number: int, piece: int, partials: Iterable[bytes]) -> Any:
+    return sum(map(int, partials)) if number == _FINGERPRINT else jobs[number].finish(piece, partials)
+
+
+def _partials_by_piece(jobs: Sequence[SumJob], batches: Batches) -> Batches:
+    for number, partials in _partials(jobs, batches):
+        keys = np.full(len(partials), number, np.int32), np.arange(len(partials), dtype=np.int32)
+        yield pa.RecordBatch.from_arrays([*keys, pa.array(partials, pa.binary())], ["job", "piece", "data"])
+
+
+def _merge_on_executors(frame: DataFrame, jobs: Sequence[SumJob]) -> dict[tuple[int, int], Any]:
+    def finish_group(group: "pd.DataFrame") -> "pd.DataFrame":
+        finished = _finish(jobs, group["job"].iloc[0], group["piece"].iloc[0], group["data"])
+        return group.head(1).assign(data=[pickle.dumps(finished)])
+
+    schema = "job int, piece int, data binary"
+    partials = frame.mapInArrow(partial(_partials_by_piece, jobs), schema)
+    merged = partials.groupBy("job", "piece").applyInPandas(finish_group, schema)
+    return {(number, piece): pickle.loads(data) for number, piece, data in merged.collect()}
+
+
+def _merge_on_driver(frame: DataFrame, jobs: Sequence[SumJob]) -> dict[tuple[int, int], Any]:
+    by_piece: dict[tuple[int, int], list[bytes]] = {}
+    for number, partials in collected(frame, partial(_partials, jobs)):
+        for piece, data in enumerate(partials):
+            by_piece.setdefault((number, piece), []).append(data)
+    finished = in_parallel(lambda key: _finish(jobs, *key, by_piece[key]), list(by_piece))
+    return dict(zip(by_piece, finished, strict=True))
+
+
+def _select_for_jobs(jobs: dict[int, RowJob], batches: Batches) -> Batches:
+    def messages() -> Iterator[tuple[int, Any]]:
+        reader = _Reader(batches)
+        for block in reader:
+            yield from ((key, job.select(block)) for key, job in jobs.items())
+        yield next(iter(jobs)), reader.fingerprint
+
+    return to_batches(messages())
+
+
+def _run_jobs(jobs: dict[int, RowJob], batches: Batches) -> Iterator[tuple[int, int, Any]]:
+    for key, messages in itertools.groupby(from_batches(batches), lambda message: message[0]):
+        blocks, fingerprint = [], 0
+        for _, message in messages:
+            if isinstance(message, int):
+                fingerprint += message
+            elif len(message):
+                blocks.append(message)
+        yield key, fingerprint, jobs[key].run(blocks)
+
+
+def _select(select: Callable[[Block], Block], batches: Batches) -> Iterator[Block | int]:
+    reader = _Reader(batches)
+    yield from map(select, reader)
+    yield reader.fingerprint
+
+
+def _rewrite(rewrite: Callable[[Block], Block], batches: Batches) -> Iterator[Block]:
+    return map(rewrite, _Reader(batches))
+
+
+def stored_blocks(batches: Batches) -> Iterator[Block]:
+    """The blocks in a partition of a ClusterSource's frame."""
+    return iter(_Reader(batches))
+
+
+class ClusterSource(Source):
+    remote = True
+
+    def __init__(
+        self,
+        session: "FitSession",
+        rows: DataFrame,
+        make: BlockMaker,
+        profile: BinProfile,
+        target: Target,
+        n_arms: int,
+    ) -> None:
+        """Makes blocks from each partition of `rows`, caches them, and counts them."""
+        self._session, self.profile = session, profile
+        unique = uuid.uuid4().hex
+        self._cached = session.cache(
+            lambda size: rows.mapInArrow(partial(_write_blocks, make, size, unique), SCHEMA)
+        )
+        tally = self._count(target, n_arms)
+        if not tally.n_slabs:
+            raise InputError(SOURCE_CHANGED)
+        self.census, self._fingerprint = Census(target, tally.bag_sums, tally.n_bytes), tally.fingerprint
+        self.n_slabs, self.most_partition_rows = tally.n_slabs, tally.most_rows
+        self.n_workers = (
+            session.n_cores if session.knows_cores else max(min(self.n_slabs, session.n_cores), 2)
+        )
+
+    def _count(self, target: Target, n_arms: int) -> _Tally:
+        count = partial(_tally, target, n_arms)
+        if self._session.n_cores <= 32:
+            return _total(collected(self.frame, count))
+        # On a large cluster one task adds up the partitions' tallies, so that the driver gets only one.
+        tallies = self.frame.mapInArrow(
+            lambda batches: to_batches((0, tally) for tally in count(batches)), SCHEMA
+        )
+        return collected(
+            shuffled(tallies, 1), lambda batches: [_total(tally for _, tally in from_batches(batches))]
+        )[0]
+
+    @property
+    def frame(self) -> DataFrame:
+        return self._cached.frame
+
+    def release(self) -> None:
+        self._cached.release()
+
+    def _require_same_rows(self, fingerprint: int) -> None:
+        if (fingerprint - self._fingerprint) % 2**64:
+            raise InputError(SOURCE_CHANGED)
+
+    def aggregate(self, jobs: Sequence[SumJob], step: str) -> list[list[Any]]:
+        self._session.report(step)
+        cell_bytes = 5 if self.census.target == COUNTED else 20
+        most_bytes = self.n_slabs * sum(job.most_cells * cell_bytes + 1000 for job in jobs)
+        finished = (_merge_on_driver if most_bytes <= _DRIVER_MERGE_BYTES else _merge_on_executors)(
+            self.frame, jobs
+        )
+        self._require_same_rows(finished.pop((_FINGERPRINT, 0)))
+        by_job: list[list[Any]] = [[] for _ in jobs]
+        for number, piece in sorted(finished):
+            by_job[number].append(finished[number, piece])
+        return by_job
+
+    def gather(self, jobs: Sequence[RowJob], step: str) -> list[Any]:
+        self._session.report(step)
+        by_key = dict(zip(spread_keys(len(jobs)), jobs, strict=True))
+        selected = self.frame.mapInArrow(partial(_select_for_jobs, by_key), SCHEMA)
+        finished = collected(shuffled(selected, len(jobs)), partial(_run_jobs, by_key))
+        self._require_same_rows(sum(fingerprint for _, fingerprint, _ in finished))
+        results = {key: result for key, _, result in finished}
+        return [results[key] for key in by_key]
+
+    def collect(self, select: Callable[[Block], Block], step: str) -> Block:
+        self._session.report(step)
+        messages = collected(self.frame, partial(_select, select))
+        self._require_same_rows(sum(message for message in messages if isinstance(message, int)))
+        return Block.join([message for message in messages if isinstance(message, Block)])
+
+    def rewritten(self, rewrite: Callable[[Block], Block], target: Target, step: str) -> Self:
+        self._session.report(step)
+        make, n_arms = partial(_rewrite, rewrite), self.census.n_arms
+        source = type(self)(self._session, self.frame, make, self.profile, target, n_arms)
+        self.release()
+        return source

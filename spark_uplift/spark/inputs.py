@@ -1,0 +1,73 @@
+"""Raw feature columns, as the plain Arrow types that binning reads."""
+
+from pyspark.sql import Column, DataFrame
+from pyspark.sql import functions as F
+from pyspark.sql import types as T
+
+from spark_uplift.core.features import InputColumn
+from spark_uplift.errors import InputError, find_name
+from spark_uplift.spark.columns import quoted
+
+_MICROS_PER_DAY = 86_400_000_000
+
+
+def _is_vector(data_type: T.DataType) -> bool:
+    return type(data_type).__name__ == "VectorUDT"
+
+
+def _plain(name: str, data_type: T.DataType) -> tuple[Column, str]:
+    """The column as doubles, longs, strings or arrays of doubles, and its kind."""
+    text = quoted(name)
+    column = F.col(text)
+    whole_decimal = (
+        isinstance(data_type, T.DecimalType) and data_type.scale == 0 and data_type.precision <= 18
+    )
+    if isinstance(data_type, T.IntegralType) or whole_decimal:
+        return column.cast("long"), "integer"
+    if isinstance(data_type, T.NumericType):
+        return column.cast("double"), "number"
+    if isinstance(data_type, T.BooleanType):
+        return column.cast("long"), "boolean"
+    if isinstance(data_type, T.StringType | T.CharType | T.VarcharType):
+        return column.cast("string"), "string"
+    if isinstance(data_type, T.DateType):
+        return F.unix_date(column).cast("long"), "date"
+    if isinstance(data_type, T.TimestampType):
+        return F.unix_micros(column), "timestamp"
+    if isinstance(data_type, T.TimestampNTZType):  # Read as UTC. A cast would bring in the session's zone.
+        seconds = f"(hour({text}) * 60 + minute({text})) * 60 + extract(SECOND FROM {text})"
+        return F.expr(
+            f"unix_date(date({text})) * {_MICROS_PER_DAY} + bigint(({seconds}) * 1000000)"
+        ), "timestamp"
+    if _is_vector(data_type):
+        from pyspark.ml.functions import vector_to_array
+
+        return F.when(column.isNotNull(), vector_to_array(column)), "array"
+    if isinstance(data_type, T.ArrayType) and isinstance(
+        data_type.elementType, T.NumericType | T.BooleanType
+    ):
+        return column.cast("array<double>"), "array"
+    raise InputError(
+        f"Column {name!r} holds {data_type.simpleString()}, which cannot be a feature. Select its parts as "
+        "numbers, strings, booleans, dates, timestamps or arrays of numbers."
+    )
+
+
+def training_columns(df: DataFrame, names: list[str]) -> list[tuple[str, Column, str]]:
+    """Each feature column's exact name, plain values and kind."""
+    schema = df.schema
+    exact = [find_name(name, schema.names) for name in names]
+    return [(name, *_plain(name, schema[name].dataType)) for name in exact]
+
+
+def scoring_columns(df: DataFrame, columns: tuple[InputColumn, ...]) -> list[Column]:
+    schema, plain = df.schema, []
+    for column in columns:
+        name = find_name(column.name, schema.names)
+        if isinstance(schema[name].dataType, T.NullType):
+            plain.append(F.lit(None).cast("array<double>" if column.kind == "array" else "double"))
+            continue
+        values, kind = _plain(name, schema[name].dataType)
+        column.require_kind(kind)
+        plain.append(values)
+    return plain

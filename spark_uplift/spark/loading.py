@@ -1,0 +1,183 @@
+"""From a user's frame to a source of binned rows.
+
+The input is read three times: a narrow scan of the experiment's columns, a sample that sets the bins,
+and the pass that bins every row. All that a model learns comes from the snapshot that the last one makes.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+from pyspark.sql import Column, DataFrame
+from pyspark.sql import functions as F
+
+from spark_uplift.core.bagging import row_keys
+from spark_uplift.core.blocks import Block, batched, repacked
+from spark_uplift.core.features import InputColumn
+from spark_uplift.core.settings import MAX_FEATURES, Settings
+from spark_uplift.core.sources import LocalSource, Source
+from spark_uplift.errors import InputError
+from spark_uplift.spark.cluster import ClusterSource, stored_blocks
+from spark_uplift.spark.columns import id_hash
+from spark_uplift.spark.experiment import Experiment, scan_experiment
+from spark_uplift.spark.inputs import training_columns
+from spark_uplift.spark.messages import (
+    SCHEMA,
+    Batches,
+    collected,
+    from_batches,
+    shuffled,
+    spread_keys,
+    to_batches,
+)
+from spark_uplift.spark.sampling import sample_rows
+from spark_uplift.spark.session import FitSession
+from spark_uplift.training.fitting import require_fitting_outcome
+from spark_uplift.training.intake import Facts, Intake
+
+_AUTO_DRIVER_BYTES = 32 << 20
+_MOST_DRIVER_BYTES = 768 << 20  # Spark's default cap on what a job may return is 1 GB.
+_PARTITION_BYTES = 120 << 20
+_PARTITION_ROWS = 8_000_000  # Also bounds the table that numbers a partition's copies.
+_SMALLEST_PARTITION_BYTES = 4 << 20
+_DEALT_BYTES = 32 << 20
+_BYTES_BESIDE_FEATURES = 12
+
+
+class Scanned(NamedTuple):
+    """A checked frame, before any long work."""
+
+    experiment: Experiment
+    facts: Facts
+    columns: list[InputColumn]
+    plain: list[Column]  # Aliased as Intake expects them.
+
+    @property
+    def n_features(self) -> int:
+        return sum(column.width for column in self.columns)
+
+
+def _array_width(name: str, position: int, experiment: Experiment) -> int:
+    widths = {arm[f"{end}_{position}"] for arm in experiment.by_arm for end in ("shortest", "longest")} - {
+        None
+    }
+    if len(widths) != 1 or widths == {0}:
+        found = f"from {min(widths)} to {max(widths)}" if widths else "no"
+        raise InputError(
+            f"Column {name!r} has {found} values in a row. Give every row the same number, at least 1."
+        )
+    return widths.pop()
+
+
+def scan(df: DataFrame, settings: Settings) -> Scanned:
+    features = training_columns(df, settings.feature_cols[: MAX_FEATURES + 1])
+    extra = {}
+    for position, (_, values, kind) in enumerate(features):
+        if kind == "array":
+            size = F.when(values.isNotNull(), F.size(values))
+            extra |= {f"shortest_{position}": F.min(size), f"longest_{position}": F.max(size)}
+    roles = {role: getattr(settings, role) for role in ("weight_col", "propensity_col", "id_col")}
+    experiment = scan_experiment(
+        df, settings.treatment_col, settings.outcome_col, settings.control, extra=extra, **roles
+    )
+
+    categorical, columns = {name.casefold() for name in settings.categorical_cols or ()}, []
+    for position, (name, _, kind) in enumerate(features):
+        width = _array_width(name, position, experiment) if kind == "array" else 1
+        columns.append(InputColumn(name, kind, kind == "string" or name.casefold() in categorical, width))
+    named = {f"c{position}": values for position, (_, values, _) in enumerate(features)}
+    named |= {"arm": experiment.arm, "outcome": experiment.outcome}
+    optional = {"weight": experiment.weight, "propensity": experiment.propensity}
+    named |= {name: values for name, values in optional.items() if values is not None}
+    if settings.id_col:
+        named["id"] = id_hash(df, settings.id_col)
+    scanned = Scanned(
+        experiment, experiment.facts, columns, [values.alias(name) for name, values in named.items()]
+    )
+    if scanned.n_features > MAX_FEATURES:
+        raise InputError(
+            f"feature_cols makes more than the limit of {MAX_FEATURES:,} features. Choose fewer."
+        )
+    require_fitting_outcome(settings, scanned.facts)
+    return scanned
+
+
+def _deal(make: Callable[[Batches], Iterable[Block]], keys: list[int], batches: Batches) -> Batches:
+    """Deal rows evenly among the keys, with all copies of a row to the same one."""
+
+    def hands() -> Iterator[tuple[int, Block]]:
+        for batch in batched(make(batches), _DEALT_BYTES):
+            block = Block.join(batch)
+            hand = ((row_keys(block) >> np.uint64(32)) * np.uint64(len(keys)) >> np.uint64(32)).astype(
+                np.uint16
+            )
+            by_hand = np.split(np.argsort(hand, kind="stable"), np.cumsum(np.bincount(hand))[:-1])
+            yield from (
+                (key, block.take(rows)) for key, rows in zip(keys, by_hand, strict=False) if len(rows)
+            )
+
+    return to_batches(hands())
+
+
+def _dealt(frame: DataFrame, make: Callable[[Batches], Iterable[Block]], n_partitions: int) -> DataFrame:
+    return shuffled(frame.mapInArrow(partial(_deal, make, spread_keys(n_partitions)), SCHEMA), n_partitions)
+
+
+def _finish_dealt(finish: Callable[[Iterable[Block]], Iterator[Block]], batches: Batches) -> Iterator[Block]:
+    return finish(block for _, block in from_batches(batches))
+
+
+def _bin_and_finish(intake: Intake, batches: Batches) -> Iterator[Block]:
+    return intake.finished(intake.blocks(batches))
+
+
+def _on_cluster(session: FitSession, rows: DataFrame, intake: Intake, n_bytes: int) -> ClusterSource:
+    # Each task of each pass pays a fixed cost and sends histograms of its own, so partitions should be
+    # as few as fill the cores.
+    n_rows, cores = intake.facts.n_rows, min(session.n_cores, max(n_bytes // _SMALLEST_PARTITION_BYTES, 2))
+    needed = max(n_bytes * 3 // 4 // _PARTITION_BYTES, n_rows // _PARTITION_ROWS) + 1
+    n_partitions = -(-needed // cores) * cores
+    rows = rows.coalesce(max(n_partitions, 2 * session.n_cores))
+    described = intake.profile, intake.target, len(intake.facts.arms)
+    if intake.numbers_copies:
+        dealt = _dealt(rows, intake.blocks, n_partitions)
+        return ClusterSource(session, dealt, partial(_finish_dealt, intake.finished), *described)
+    source = ClusterSource(session, rows, partial(_bin_and_finish, intake), *described)
+    if source.most_partition_rows < max(1.7 * n_rows / cores, _PARTITION_ROWS / 8):
+        return source
+    session.report("spreading the rows over the cluster")
+    dealt = _dealt(source.frame, stored_blocks, n_partitions)
+    spread = ClusterSource(session, dealt, partial(_finish_dealt, repacked), *described)
+    source.release()
+    return spread
+
+
+def load(
+    session: FitSession, df: DataFrame, scanned: Scanned, settings: Settings
+) -> tuple[Source, Intake, np.ndarray]:
+    """The source, its intake, and the bins of some typical rows."""
+    facts, rows = scanned.facts, df.select(*scanned.plain)
+    n_bytes = facts.n_rows * (scanned.n_features + _BYTES_BESIDE_FEATURES)
+    if settings.execution == "driver" and n_bytes > _MOST_DRIVER_BYTES:
+        raise InputError(
+            f"The binned rows need {n_bytes >> 20:,} MB, too many for execution='driver'. Use 'cluster'."
+        )
+
+    session.report("learning the bins")
+    sample = sample_rows(rows, facts.n_rows, scanned.n_features)
+    intake, typical = Intake.learn(facts, scanned.columns, sample.table, settings, sample.repetitive)
+    session.report("binning the rows")
+    source: Source
+    if settings.execution == "cluster" or (settings.execution == "auto" and n_bytes > _AUTO_DRIVER_BYTES):
+        source = _on_cluster(session, rows, intake, n_bytes)
+    else:
+        few = rows.coalesce(2 * session.n_cores)
+        blocks = (
+            list(intake.blocks(sample.table.to_batches())) if sample.whole else collected(few, intake.blocks)
+        )
+        intake.require_rows(sum(map(len, blocks)))
+        packed = list(intake.finished(blocks))
+        source = LocalSource(packed, intake.profile, intake.target, len(facts.arms), report=session.report)
+    intake.require_rows(source.census.n_rows)
+    return source, intake, typical

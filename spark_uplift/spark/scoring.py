@@ -1,0 +1,135 @@
+"""Running a function of the feature columns on the executors, with every other column left in the JVM."""
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pyarrow as pa
+from pyspark.sql import Column, DataFrame
+from pyspark.sql import functions as F
+from pyspark.sql import types as T
+
+from spark_uplift.core.features import Binner
+from spark_uplift.models.base import Model
+from spark_uplift.spark.columns import refuse_existing
+from spark_uplift.spark.inputs import scoring_columns
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+# From one Arrow array for each input column to one numpy array for each output field.
+RowFunction = Callable[[Sequence[pa.Array]], Sequence[np.ndarray]]
+
+_STRUCT = "spark_uplift_scores"
+
+
+def _through_pandas(
+    function: RowFunction, inputs: list[Column], types: list[Any], schema: T.StructType
+) -> Column:
+    """For Spark before 4.1, which has no Arrow UDF."""
+
+    def apply(*series: "pd.Series") -> "pd.DataFrame":
+        import pandas as pd
+
+        arrays = [pa.array(values, from_pandas=True) for values in series]
+        arrays = [
+            array if wanted is None else array.cast(wanted)
+            for array, wanted in zip(arrays, types, strict=True)
+        ]
+        return pd.DataFrame(dict(zip(schema.names, function(arrays), strict=True)))
+
+    apply.__annotations__ = {}  # pyspark would try to resolve them.
+    return F.pandas_udf(apply, schema)(*inputs)  # type: ignore[call-overload]
+
+
+def row_udf(
+    df: DataFrame, binner: Binner, function: RowFunction, schema: T.StructType, extra: Sequence[Column] = ()
+) -> Column:
+    """One UDF that returns a struct. `function` gets the feature columns, and then the `extra` ones."""
+    inputs = [*scoring_columns(df, binner.columns), *extra]
+    if not hasattr(F, "arrow_udf"):
+        # pandas makes floats of integers beside nulls, so those that would lose digits travel as text.
+        huge = {
+            f.column
+            for f in binner.features
+            if f.kind == "integer" and any(abs(cut) > 2**52 for cut in f.cuts)
+        }
+        kinds = df.select(*inputs).dtypes
+        names = [*(column.name for column in binner.columns), *[None] * len(extra)]
+        types = [
+            pa.int64()
+            if kind == "bigint" and (name in huge or name is None)
+            else pa.list_(pa.float64())
+            if kind.startswith("array")
+            else pa.string()
+            if kind == "string"
+            else pa.float64()
+            for name, (_, kind) in zip(names, kinds, strict=True)
+        ]
+        inputs = [
+            values.cast("string") if wanted == pa.int64() else values
+            for values, wanted in zip(inputs, types, strict=True)
+        ]
+        return _through_pandas(function, inputs, types, schema)
+
+    def apply(*arrays: pa.Array) -> pa.Array:
+        return pa.StructArray.from_arrays([pa.array(values) for values in function(arrays)], schema.names)
+
+    return F.arrow_udf(apply, schema)(*inputs)  # type: ignore[call-overload]
+
+
+def with_fields(df: DataFrame, struct: Column, unpack: Callable[[Column], list[Column]]) -> DataFrame:
+    """`df` with the columns that `unpack` makes from the struct."""
+    return df.select("*", struct.alias(_STRUCT)).select("*", *unpack(F.col(_STRUCT))).drop(_STRUCT)
+
+
+def map_by_name(names: Sequence[str], values: Sequence[Column]) -> Column:
+    return F.map_from_arrays(F.array(*map(F.lit, names)), F.array(*values))
+
+
+def _training_metadata(model: Model) -> dict[str, Any]:
+    """Lets evaluation find the control and the features, and notice the training rows."""
+    settings, training = model.training.settings, model.training
+    roles = ("feature_cols", "categorical_cols", "treatment_col", "outcome_col", "id_col")
+    facts = {
+        "arms": training.arms,
+        "training_rows": training.rows,
+        "training_outcomes": training.mean_outcomes,
+    }
+    known = {role: settings[role] for role in roles if settings[role]}
+    return {"spark_uplift": known | {name: list(values) for name, values in facts.items()}}
+
+
+def transform(df: DataFrame, model: Model, interval: float | None) -> DataFrame:
+    names, arms = model.score_names(interval), model.arms
+    refuse_existing(df, names)
+    # Each value crosses from Python once and flat: the JVM builds maps faster than Arrow can hand them over.
+    effects, outcomes = (
+        [f"effect_{k}" for k in range(1, len(arms))],
+        [f"outcome_{k}" for k in range(len(arms))],
+    )
+    others = [name for name in names if name not in ("uplift", "arm_uplift", "arm_outcome")]
+    types = {
+        name: T.IntegerType() if name in ("best_arm", "leaf") else T.DoubleType()
+        for name in effects + outcomes + others
+    }
+
+    def score(arrays: Sequence[pa.Array]) -> list[np.ndarray]:
+        scores = model.score(arrays, interval)
+        return [*scores["arm_uplift"].T, *scores["arm_outcome"].T, *(scores[name] for name in others)]
+
+    def unpack(struct: Column) -> list[Column]:
+        by_treatment = [struct[name] for name in effects]
+        uplift = F.greatest(*by_treatment) if len(effects) > 1 else by_treatment[0]
+        return [
+            uplift.alias("uplift", metadata=_training_metadata(model)),
+            F.array(*map(F.lit, arms))[struct["best_arm"]].alias("best_arm"),
+            map_by_name(arms[1:], by_treatment).alias("arm_uplift"),
+            map_by_name(arms, [struct[name] for name in outcomes]).alias("arm_outcome"),
+            *(struct[name].alias(name) for name in others[1:]),
+        ]
+
+    if interval:  # A model that cannot give intervals says so here, not on an executor.
+        model.estimate(np.zeros((len(model.features), 0), np.uint8), interval)
+    schema = T.StructType([T.StructField(name, data_type) for name, data_type in types.items()])
+    return with_fields(df, row_udf(df, model.binner, score, schema), unpack)

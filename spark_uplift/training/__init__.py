@@ -1,0 +1,1 @@
+"""From a source of binned rows to a fitted model. Nothing here imports pyspark."""

@@ -1,0 +1,5 @@
+from types import SimpleNamespace
+
+
+def adjust(source, intake, settings):
+    return source, SimpleNamespace(notes=[])
