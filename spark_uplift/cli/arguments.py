@@ -29,6 +29,15 @@ class _Parser(argparse.ArgumentParser):
         raise InputError(f"{message[0].upper()}{message[1:]}. See {self.prog} --help.")
 
 
+class _Names(argparse.Action):
+    def __call__(self, parser: Any, flags: argparse.Namespace, words: Any, flag: str | None = None) -> None:
+        setattr(flags, self.dest, getattr(flags, self.dest, []) + _split(",".join(words)))
+
+
+def _split(text: str) -> list[str]:
+    return [name.strip() for name in text.split(",") if name.strip()]
+
+
 def read_arguments(command: str, words: list[str], args: argparse.Namespace) -> None:
     """Set every option on `args`, and `args.given`, the names of those that the user set.
 
@@ -70,7 +79,7 @@ def _parser(command: str, options: Iterable[Option]) -> _Parser:
         for option in members:
             shapes: dict[type, dict[str, Any]] = {
                 bool: {"nargs": "?", "const": True, "metavar": "BOOL"},
-                list: {"nargs": "+", "action": "extend", "metavar": "A,B"},
+                list: {"nargs": "+", "action": _Names, "metavar": "A,B"},
                 dict: {"nargs": "+", "action": "extend", "metavar": "KEY=VALUE"},
             }
             shape = shapes.get(option.kind, {"metavar": option.name.rpartition("_")[2].upper()})
@@ -155,10 +164,9 @@ def _convert(kind: type, raw: Any) -> Any:
     if kind is dict:
         if isinstance(raw, dict):
             return dict(_flattened(raw))
-        return dict(str.split(pair, "=", 1) for pair in raw)
+        return dict(str.split(pair, "=", 1) for pair in ([raw] if isinstance(raw, str) else raw))
     if kind is list:
-        words = [raw] if isinstance(raw, str) else raw
-        return [name.strip() for word in words for name in str(word).split(",") if name.strip()]
+        return _split(raw) if isinstance(raw, str) else [str(item) for item in raw]
     if kind is str:
         if not isinstance(raw, str):
             raise TypeError

@@ -77,7 +77,7 @@ def _submitted_session(args: Namespace) -> "SparkSession":
     """Whatever spark-submit was told stays; `spark_conf` and the Hive catalog only fill gaps."""
     from pyspark import SparkConf, SparkContext
 
-    SparkContext._ensure_initialized()  # Until the gateway is joined, SparkConf cannot see the JVM's settings.
+    SparkContext._ensure_initialized()  # Before this, SparkConf cannot see the JVM's settings.
     submitted = SparkConf()
     wanted = ({_CATALOG: "hive"} if _uses_catalog(args) else {}) | args.spark_conf
     return _session({key: value for key, value in wanted.items() if not submitted.contains(key)})

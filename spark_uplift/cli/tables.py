@@ -2,12 +2,12 @@
 
 from argparse import Namespace
 from collections.abc import Mapping
+from types import ModuleType
 
 from pyspark.sql import DataFrame, SparkSession
 
 from spark_uplift.cli.sources import catalog, jdbc, paths
 from spark_uplift.cli.sources.location import Location, Needs
-from spark_uplift.errors import find_name
 
 _NUMERIC_ROLES = ("outcome_col", "weight_col", "propensity_col", "score_col")
 
@@ -15,8 +15,8 @@ _NUMERIC_ROLES = ("outcome_col", "weight_col", "propensity_col", "score_col")
 def read_input(spark: SparkSession, args: Namespace, kinds: Mapping[str, str] | None = None) -> DataFrame:
     """The whole input of a command that has the INPUT options.
 
-    Text files have no types. `kinds` gives those that are known, as a model's `column_kinds` does; the values
-    decide the others, and a column named by an option `*_col` or `*_cols` is refused where they are ambiguous.
+    CSV files have no types. `kinds` gives those that are known, as a model's `column_kinds` does. The values
+    decide the others, and a column that an option `*_col` or `*_cols` names is refused if they are unclear.
     """
     location = Location.of(args, "input")
     needs = _needs(args, kinds or {})
@@ -26,8 +26,7 @@ def read_input(spark: SparkSession, args: Namespace, kinds: Mapping[str, str] | 
         df = catalog.read(spark, location)
     else:
         df = paths.read(spark, location, needs)
-    for name in kinds or ():
-        find_name(name, df.columns)
+    needs.check(df.columns)
     return df
 
 
@@ -39,14 +38,14 @@ def _needs(args: Namespace, kinds: Mapping[str, str]) -> Needs:
     roles |= {given[option]: "measure" for option in _NUMERIC_ROLES if option in given}
     if "treatment_col" in given:
         roles[given["treatment_col"]] = "arm"
-    return Needs(roles | dict(kinds))
+    named = [given[option] for option in args.given if option.endswith("_col") and option in given]
+    return Needs(roles | dict(kinds), (*kinds, *given.get("feature_cols", ()), *sorted(named)))
 
 
 def check_output(spark: SparkSession, args: Namespace) -> None:
     """Refuse an output before the work starts."""
     location = Location.of(args, "output")
-    source = jdbc if location.is_jdbc else catalog if location.table else paths
-    source.check_output(spark, location, args)
+    _source(location).check_output(spark, location, args)
 
 
 def write_output(spark: SparkSession, args: Namespace, df: DataFrame) -> int:
@@ -55,7 +54,9 @@ def write_output(spark: SparkSession, args: Namespace, df: DataFrame) -> int:
     The old output stays until the new one is whole, so `df` may read what it replaces.
     """
     location = Location.of(args, "output")
-    source = jdbc if location.is_jdbc else catalog if location.table else paths
-    source.check_output(spark, location, args)
-    rows: int = source.write(spark, location, df, overwrite=args.overwrite)
-    return rows
+    _source(location).check_output(spark, location, args)
+    return int(_source(location).write(spark, location, df, overwrite=args.overwrite))
+
+
+def _source(location: Location) -> ModuleType:
+    return jdbc if location.is_jdbc else catalog if location.table else paths

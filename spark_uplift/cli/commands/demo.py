@@ -20,7 +20,7 @@ def run(args: Namespace) -> dict[str, Any]:
 
     print(
         f"Simulating a randomized experiment of {args.n:,} rows in Spark. Of 10 features, only x1 and x2\n"
-        "change the effect, which is max(x1, 0)/2 + max(x2, 0)/2.\n",
+        "change the effect, which is max(x1, 0) + max(x2, 0).\n",
         flush=True,
     )
     experiment = athey_imbens(spark, args.n, design=2, noise=1.0, seed=args.seed)

@@ -3,14 +3,15 @@
 import uuid
 from argparse import Namespace
 
+from pyspark.errors import AnalysisException
 from pyspark.sql import DataFrame, SparkSession
 
 from spark_uplift.cli.local_files import refuse_existing
 from spark_uplift.cli.sources.location import Location
 from spark_uplift.errors import InputError, suggestion
 
-# Spark replaces a table of these formats by dropping it before it writes. Delta and Iceberg commit at the end.
-_PLAIN_FORMATS = ("parquet", "orc", "json", "csv")
+# Spark replaces a table of these formats by dropping it before it writes. Delta and Iceberg do not.
+_PLAIN_FORMATS = ("parquet", "orc", "json", "csv", "avro")
 
 
 def read(spark: SparkSession, location: Location) -> DataFrame:
@@ -44,8 +45,8 @@ def check_output(spark: SparkSession, location: Location, args: Namespace) -> No
 
 def write(spark: SparkSession, location: Location, df: DataFrame, *, overwrite: bool) -> int:
     name = str(location.table)
-    file_format = location.format or spark.conf.get("spark.sql.sources.default", "delta")
-    writer = df.write.format(str(file_format)).options(**location.options)
+    file_format = location.format or _default_format(spark)
+    writer = df.write.format(file_format).options(**location.options)
     with location.refusals():
         if not (overwrite and spark.catalog.tableExists(name)):
             writer.saveAsTable(name)
@@ -64,6 +65,13 @@ def write(spark: SparkSession, location: Location, df: DataFrame, *, overwrite: 
             finally:
                 spark.sql(f"DROP TABLE IF EXISTS {new}")
     return spark.table(name).count()
+
+
+def _default_format(spark: SparkSession) -> str:
+    try:
+        return str(spark.conf.get("spark.sql.sources.default")).lower()
+    except AnalysisException:  # Databricks' serverless compute hides the setting.
+        return "delta"
 
 
 def _sibling(name: str) -> str:

@@ -18,18 +18,23 @@ from pyspark.sql import types as T
 from spark_uplift.cli.messages import note
 from spark_uplift.cli.sources.location import Location, Needs
 from spark_uplift.cli.sources.text_types import Notation, with_types
-from spark_uplift.errors import InputError
+from spark_uplift.errors import InputError, suggestion
 
 _SAMPLE_LINES = 200
-_RAGGED = "ragged"  # Spark puts the line here if it has too few or too many fields.
+_RAGGED = "_ragged"  # Spark puts the line here if it has too few or too many fields.
 _ALIASES = {"delimiter": "sep", "charset": "encoding"}
-_NOT_FOR_SPARK = ("header", "inferschema", "mode", "decimal", "thousands", "dateformat", "timestampformat")
+_OURS = ("header", "rowNames", "mode", "decimal", "thousands", "dateFormat", "timestampFormat", "inferSchema")
+_SPARKS = (
+    *("sep", "encoding", "quote", "escape", "comment", "nullValue", "emptyValue", "multiLine", "lineSep"),
+    *("ignoreLeadingWhiteSpace", "ignoreTrailingWhiteSpace", "charToEscapeQuoteEscaping", "maxColumns"),
+    *("unescapedQuoteHandling", "maxCharsPerColumn", "pathGlobFilter", "recursiveFileLookup"),
+    *("modifiedAfter", "modifiedBefore", "ignoreCorruptFiles", "ignoreMissingFiles"),
+)
 
 
 @dataclass(frozen=True)
 class Layout:
     sep: str
-    spaced: bool  # A space follows each separator.
     above: list[list[str]]  # Title rows.
     header: list[str]  # As in the file; empty where it has none.
     names: list[str]  # One for each field of a row.
@@ -38,20 +43,26 @@ class Layout:
 
 def read_csv(spark: SparkSession, location: Location, needs: Needs) -> DataFrame:
     given = {_ALIASES.get(key, key): value for key, value in location.options.items()}
+    for key in given:  # Spark ignores a setting that it does not know.
+        if key not in map(str.lower, _OURS + _SPARKS):
+            raise InputError(f"CSV input has no setting {key!r}. {suggestion(key, _OURS + _SPARKS)}")
     lines = _lines(spark, location.name, given)
     sample = [row[0] or "" for row in lines.limit(_SAMPLE_LINES).collect()]
     layout = find_layout(sample, list(needs.by_name), given, location.name)
     options = {
         "sep": layout.sep,
         "escape": given.get("quote", '"'),
-        "ignoreleadingwhitespace": str(layout.spaced),
+        "ignoreleadingwhitespace": "true",
+        "ignoretrailingwhitespace": "true",
         "multiline": str(_needs_whole_files(lines, given, location.name)),
         "columnnameofcorruptrecord": _RAGGED,
         "maxcolumns": str(max(20_480, 2 * len(layout.names))),
-    } | {key: value for key, value in given.items() if key not in _NOT_FOR_SPARK}
-    cells = [f"c{i}" for i in range(len(layout.names))]
+    } | {key: value for key, value in given.items() if key in map(str.lower, _SPARKS)}
+    cells = [f"_cell{i}" for i in range(len(layout.names))]
     schema = T.StructType([T.StructField(name, T.StringType()) for name in [*cells, _RAGGED]])
     raw = spark.read.schema(schema).options(**options).csv(location.name)
+    from_folders = raw.columns[len(schema) :]  # Such as day, from data/day=2024-01-31/part.csv.
+    needs.check([*layout.names, *from_folders])
 
     if layout.header and len(raw.inputFiles()) > 1:
         _check_headers(raw, _is_row(cells, layout.header), location.name)
@@ -63,7 +74,8 @@ def read_csv(spark: SparkSession, location: Location, needs: Needs) -> DataFrame
         given.get("dateformat"),
         given.get("timestampformat"),
     )
-    return with_types(rows, dict(zip(cells, layout.names, strict=True)), ragged, needs, notation)
+    names = dict(zip(cells, layout.names, strict=True))
+    return with_types(rows, names, ragged, needs, notation, also=from_folders)
 
 
 def _lines(spark: SparkSession, name: str, given: dict[str, str]) -> DataFrame:
@@ -113,18 +125,18 @@ def _check_headers(raw: DataFrame, is_header: Column, name: str) -> None:
 def find_layout(lines: list[str], wanted: list[str], given: dict[str, str], name: str) -> Layout:
     """The layout of a file that starts with these lines. Its header is the line that has the wanted names."""
     lines = [line.removeprefix("\ufeff") for line in lines]
-    if any("\0" in line for line in lines):
+    if any(line.count("\0") > len(line) / 3 for line in lines):
         raise _not_utf8(name, "UTF-16")
     if not any(line.strip() for line in lines):
         raise InputError(f"{name} is empty.")
     has_header = given.get("header", "true").lower() == "true"
     start = _header_line(lines, wanted) if has_header else 0
-    sep, spaced = _dialect(lines[start:], given)
+    sep = given.get("sep", "").replace("\\t", "\t") or _separator(lines[start:])
 
     def split(part: list[str]) -> list[list[str]]:
         text = io.StringIO("\n".join(part).replace(sep, "\x1f"))
         reader = csv.reader(
-            text, delimiter="\x1f", quotechar=given.get("quote", '"') or None, skipinitialspace=spaced
+            text, delimiter="\x1f", quotechar=given.get("quote", '"') or None, skipinitialspace=True
         )
         return [[cell.replace("\x1f", sep) for cell in row] for row in reader if any(map(str.strip, row))]
 
@@ -134,8 +146,13 @@ def find_layout(lines: list[str], wanted: list[str], given: dict[str, str], name
     header = rows.pop(0) if has_header else []
     if above:
         note(f"The header of {name} is below the title {lines[0].strip(sep)[:60]!r}, which was skipped.")
-    names = _names(header, rows, name) if has_header else [f"_c{i}" for i in range(len(rows[0]))]
-    return Layout(sep, spaced, above, header, names, _decimal_mark(rows))
+    # R quotes its row names, which count the rows unless they were set.
+    from_r = len({row[0] for row in rows}) == len(rows) and bool(
+        re.match(r'"\d+"', lines[min(start + 1, len(lines) - 1)])
+    )
+    has_row_names = given.get("rownames", str(from_r)).lower() == "true"
+    names = _names(header or [""] * len(rows[0]), rows, name, has_row_names=has_row_names)
+    return Layout(sep, above, header, names, _decimal_mark(rows, sep))
 
 
 def _header_line(lines: list[str], wanted: list[str]) -> int:
@@ -146,35 +163,40 @@ def _header_line(lines: list[str], wanted: list[str]) -> int:
     return found.index(max(found)) if max(found) else next(i for i, line in enumerate(lines) if line.strip())
 
 
-def _dialect(lines: list[str], given: dict[str, str]) -> tuple[str, bool]:
-    if "sep" in given:
-        return given["sep"].replace("\\t", "\t"), given.get("ignoreleadingwhitespace", "").lower() == "true"
-    # The separator is one that the header has, which rules out decimal commas.
+def _separator(lines: list[str]) -> str:
+    """Only one that the header has, which rules out decimal commas."""
     candidates = "".join(sep for sep in ",;\t|" if sep in lines[0]) or ","
     try:
-        sep = csv.Sniffer().sniff("\n".join(line[:2000] for line in lines[:20]), candidates).delimiter
-    except csv.Error:
-        sep = max(candidates, key=lines[0].count)
-    return sep, lines[0].count(sep) == lines[0].count(sep + " ") > 0
+        return csv.Sniffer().sniff("\n".join(line[:2000] for line in lines[:20]), candidates).delimiter
+    except csv.Error:  # Ragged rows, which get their own message later.
+        return max(candidates, key=lines[0].count)
 
 
-def _names(header: list[str], rows: list[list[str]], name: str) -> list[str]:
+def _names(header: list[str], rows: list[list[str]], name: str, *, has_row_names: bool) -> list[str]:
+    """`has_row_names` is whether an extra field can be trusted to be the first."""
     names = [cell.strip() or f"_c{i}" for i, cell in enumerate(header)]
-    width = Counter(map(len, rows)).most_common(1)[0][0] if rows else len(names)
-    if width == len(names) + 1:
-        full = [row for row in rows if len(row) == width]
-        if not any(row[-1].strip() for row in full):
+    longer = [row for row in rows if len(row) == len(names) + 1]
+    if len(longer) > len(rows) / 2:
+        if not any(row[-1].strip() for row in longer):
             names.append(f"_c{len(names)}")  # Each row ends with a separator.
-        elif len({row[0] for row in full}) == len(full) and _decimal_mark(rows) == ".":
+        elif has_row_names:
             note(f"The header of {name} is one field short, so the first field is taken as R's row name.")
             names.insert(0, "row_name")
+        else:
+            raise InputError(
+                f"The header of {name} is one field shorter than its rows. If they start with row names, add "
+                "--input-options rowNames=true. Otherwise mend the header, or quote values with separators."
+            )
     if repeated := [column for column, count in Counter(names).items() if count > 1]:
         raise InputError(f"The header of {name} has {repeated[0]!r} more than once. Rename all but one.")
     return names
 
 
-def _decimal_mark(rows: list[list[str]]) -> str:
-    """A comma only where numbers show it beyond doubt: 1,234 may as well be a thousand."""
-    cells = [cell.strip() for row in rows for cell in row]
-    commas = any(re.fullmatch(r"[+-]?\d+,(\d\d?|\d{4,})|[+-]?0,\d+", cell) for cell in cells)
-    return "," if commas and not any(re.fullmatch(r"[+-]?\d*\.\d+", cell) for cell in cells) else "."
+def _decimal_mark(rows: list[list[str]], sep: str) -> str:
+    """The mark that some number shows beyond doubt. 1,234 and 1.234 show nothing: each may be a thousand."""
+    numbers = [cell for row in rows for cell in map(str.strip, row) if re.fullmatch(r"[+-]?\d*[.,]\d+", cell)]
+    clear = [number for number in numbers if not re.fullmatch(r"[+-]?[1-9]\d{0,2}[.,]\d{3}", number)]
+    if clear:
+        return "." if any("." in number for number in clear) else ","
+    # Semicolons come from places where a point groups thousands, so there 1.234 must be asked about.
+    return "," if sep == ";" and any("." in number for number in numbers) else "."

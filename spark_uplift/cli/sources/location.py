@@ -15,7 +15,7 @@ from pyspark.sql import types as T
 
 from spark_uplift.cli.messages import INLINE_SECRET, cause_of
 from spark_uplift.cli.options import PASSWORD_ENV
-from spark_uplift.errors import InputError
+from spark_uplift.errors import InputError, find_name
 from spark_uplift.spark.columns import quoted
 
 
@@ -67,6 +67,11 @@ class Needs:
     """
 
     by_name: Mapping[str, str]
+    required: tuple[str, ...]
+
+    def check(self, columns: list[str]) -> None:
+        for name in self.required:
+            find_name(name, columns)
 
     def of(self, column: str) -> str | None:
         matches = (need for name, need in self.by_name.items() if name.casefold() == column.casefold())

@@ -10,6 +10,7 @@ from pyspark.sql import functions as F
 from spark_uplift.cli.messages import note
 from spark_uplift.cli.sources.location import Needs
 from spark_uplift.errors import InputError
+from spark_uplift.spark.columns import quoted
 
 _MISSING = r"(?i)(NA|#?N/A|NULL|NaN|None|<NA>|\\N|\.|)"
 _MISSING_ARM = ("NA", "N/A", "#N/A", "NULL", r"\N")  # Not "None", which is a common name for the control.
@@ -114,15 +115,15 @@ _FOREIGN_NUMBER = r"[-+\u2212('=\"]*\p{Sc}?\h?[-\u2212]?[.,]?\d[\d.,'\u2019_\h]*
 
 
 def with_types(
-    rows: DataFrame, names: dict[str, str], ragged: Column, needs: Needs, notation: Notation
+    rows: DataFrame, names: dict[str, str], ragged: Column, needs: Needs, notation: Notation, also: list[str]
 ) -> DataFrame:
-    """The columns of `rows` that `names` maps to their own names, typed. `ragged` is a bad row's line."""
+    """The text columns that `names` renames, typed, and `also` as they are. `ragged` is a bad row's line."""
     looks = _count_looks(rows, list(names), ragged, notation)
     if looks.pop(len(names)).keys() - {"missing"}:
         line = rows.filter(ragged.isNotNull()).select(*names, ragged).head()[-1]  # type: ignore[index]
         raise InputError(
-            f"The row {line.strip()[:80]!r} does not have the header's {len(names)} fields. Mend or remove it. If "
-            "the file is sound, set sep, quote or escape with --input-options; mode=PERMISSIVE pads short rows."
+            f"The row {line.strip()[:80]!r} does not have the header's {len(names)} fields. Mend or remove "
+            "it, or set sep, quote or escape with --input-options. mode=PERMISSIVE pads or cuts such rows."
         )
     columns = []
     for position, (cell, name) in enumerate(names.items()):
@@ -133,7 +134,7 @@ def with_types(
         elif need == "arm":
             text = F.when(~text.isin(*_MISSING_ARM), text)
         columns.append(text.alias(name))
-    return rows.select(columns)
+    return rows.select(*columns, *map(quoted, also))
 
 
 def _count_looks(
@@ -167,8 +168,8 @@ class _TextColumn:
                 raise self._refusal(seen - allowed, f"but the model was trained on {need}s there")
             return need
         plain = next((kind for kind, looks in _LOOKS_OF.items() if seen <= looks), "string")
-        if need is None and not seen:
-            return "string"
+        if (need is None and not seen) or (need == "arm" and self.looks["missing"]):
+            return "string"  # Among the arms None, 10 and 20, the first is not missing.
         if need == "measure" and plain == "string":
             if seen - _NUMERIC:
                 raise self._refusal(seen - _NUMERIC, "but must hold numbers")
@@ -206,13 +207,11 @@ class _TextColumn:
         is_odd = self.notation.look(F.trim(self.text)).isin(*odd)
         example = self.rows.select(self.text).filter(is_odd).head()[0]  # type: ignore[index]
         if "foreign date" in odd:
-            mend = (
-                "Say how dates are written, as in --input-options dateFormat=dd/MM/yyyy (or timestampFormat)."
-            )
+            mend = "Give their pattern, as in --input-options dateFormat=d/M/yyyy (or timestampFormat)."
         elif "foreign number" in odd:
             mend = (
-                "Say how numbers are written, as in --input-options thousands=, or decimal=, thousands=. "
-                "and take out any currency or percent signs."
+                "Give the file's marks, as in --input-options decimal=',' thousands='.' for 1.234,5. "
+                "Signs other than a leading + or - must be taken out of the file."
             )
         else:
             mend = (

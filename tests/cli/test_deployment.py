@@ -1,0 +1,217 @@
+"""The command line as its own process, against a real metastore, database and cluster."""
+
+import json
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import sysconfig
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import pandas as pd
+import pyspark
+import pytest
+
+pytestmark = [
+    pytest.mark.deployment,
+    pytest.mark.skipif("SPARK_UPLIFT_TEST_CONNECT" in os.environ, reason="these start classic sessions"),
+]
+
+ROOT = Path(__file__).resolve().parents[2]
+DRIVER = Path("/usr/share/java/postgresql.jar")
+PASSWORD = "c0rrect-h0rse"
+ENV = {key: value for key, value in os.environ.items() if not key.startswith(("PYSPARK_", "SPARK_"))}
+
+
+def run(command, folder, **env):
+    command = [str(word) for word in command]
+    return subprocess.run(command, cwd=folder, env=ENV | env, capture_output=True, text=True, timeout=200)
+
+
+def script_of(*commands):
+    """Several commands in one JVM. Each prints its exit code and stderr as a line of JSON."""
+    return f"""
+import contextlib, io, json, os, sys
+from spark_uplift.cli import main as program
+stop, program.stop_spark = program.stop_spark, lambda: None
+for words in {[[str(word) for word in command] for command in commands]!r}:
+    with contextlib.redirect_stderr(io.StringIO()) as err, contextlib.redirect_stdout(io.StringIO()):
+        code = program.main(words)
+    print(json.dumps([code, err.getvalue()]))
+stop()
+"""
+
+
+@pytest.fixture(scope="module")
+def postgres():
+    """A server on loopback: its JDBC URL, and a function that runs SQL there."""
+    binaries = sorted(Path("/usr/lib/postgresql").glob("*/bin"))
+    if not binaries or not DRIVER.exists():
+        pytest.skip("needs Debian's postgresql and libpostgresql-jdbc-java")
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    user = "postgres" if os.geteuid() == 0 else None  # The server refuses to run as root.
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "password").write_text(PASSWORD)
+        if user:
+            shutil.chown(folder, user)
+
+        def tool(name, *words):
+            command, env = [binaries[-1] / name, *words], ENV | {"PGPASSWORD": PASSWORD}
+            return subprocess.check_output(command, cwd=folder, env=env, user=user, text=True).strip()
+
+        def sql(query):
+            return tool("psql", "-qAt", f"postgresql://uplift@127.0.0.1:{port}/postgres", "-c", query)
+
+        tool("initdb", "-D", "data", "-U", "uplift", "--pwfile=password", "--auth=scram-sha-256", "--no-sync")
+        settings = f"-p {port} -h 127.0.0.1 -k {folder} -c log_statement=all -c fsync=off"
+        tool("pg_ctl", "-D", "data", "-l", "log", "-o", settings, "-w", "start")
+        try:
+            yield f"jdbc:postgresql://127.0.0.1:{port}/postgres", sql, Path(folder, "log")
+        finally:
+            tool("pg_ctl", "-D", "data", "-m", "immediate", "stop")
+
+
+def test_the_demo_is_quiet_and_right(tmp_path):
+    result = run(
+        [sys.executable, "-m", "spark_uplift", "demo", "--n", 30_000, "--summary", "s.json"], tmp_path
+    )
+    assert (result.returncode, result.stderr) == (0, "")
+    assert "true effect" in result.stdout
+    leaves = pd.DataFrame(json.loads((tmp_path / "s.json").read_text())["result"]["leaves"])
+    assert len(leaves) >= 3
+    assert ((leaves.uplift - leaves.true_uplift).abs() < leaves.uplift_upper - leaves.uplift_lower).all()
+    assert [path.name for path in tmp_path.iterdir()] == ["s.json"]
+
+
+@pytest.fixture(scope="module")
+def warehouse(tmp_path_factory):
+    """A folder where the laptop example has run, with a Hive metastore that holds the table `experiment`."""
+    folder = tmp_path_factory.mktemp("warehouse")
+    laptop, criteo = (["--config", ROOT / f"conf/{name}.toml"] for name in ("laptop", "criteo"))
+    script = script_of(
+        ["generate", *laptop, "--n", 3000, "--output", "table:experiment"],
+        ["generate", *laptop, "--n", 4000, "--output", "table:experiment"],
+        ["generate", *laptop, "--n", 4000],
+        *([command, *laptop] for command in ("train", "show", "score")),
+        ["generate", *criteo, "--n", 5000],
+        ["train", *criteo, "--num-trees", 4, "--max-depth", 2],
+        ["score", *criteo],
+    )
+    result = run([sys.executable, "-c", script], folder)
+    assert (result.stdout.splitlines(), result.stderr) == (['[0, ""]'] * 9, "")
+    return folder
+
+
+def test_the_examples_score_their_data(warehouse):
+    scores = pd.read_csv(warehouse / "out/laptop/scores.csv")
+    assert scores.uplift.corr(scores.true_uplift) > 0.6
+    assert len(pd.read_parquet(warehouse / "out/criteo/scores", columns=["id", "uplift"])) == 5000
+
+
+def test_spark_submit_ships_a_zip_and_goes_from_table_to_table(warehouse, tmp_path):
+    archive = shutil.make_archive(tmp_path / "code/spark_uplift", "zip", ROOT, "spark_uplift")
+    os.chmod(archive, 0o444)
+    # Without `site`, Python sees the dependencies but not this package's editable install.
+    python = tmp_path / "python"
+    python.write_text(
+        f'#!/bin/sh\nPYTHONPATH="$PYTHONPATH:{sysconfig.get_path("purelib")}" exec "{sys.executable}" -S "$@"\n'
+    )
+    python.chmod(0o755)
+    home = tmp_path / "spark"  # A standalone worker writes under SPARK_HOME.
+    home.mkdir()
+    for part in Path(pyspark.__file__).parent.iterdir():
+        (home / part.name).symlink_to(part)
+    env = {
+        "SPARK_HOME": str(home),
+        "SPARK_SCALA_VERSION": "2.12" if pyspark.__version__ < "4" else "2.13",
+        "SPARK_LOCAL_IP": "127.0.0.1",
+        "PYSPARK_PYTHON": str(python),
+    }
+    submit = [home / "bin/spark-submit", "--master", "local-cluster[2,1,1024]", "--py-files", archive]
+    submit += ["--conf", "spark.ui.enabled=false", "--conf", "spark.sql.shuffle.partitions=2"]
+    submit += [ROOT / "jobs/uplift.py"]
+    shared = ["--config", ROOT / "conf/laptop.toml", "--input", "table:experiment", "--master", "local[1]"]
+
+    trained = run(
+        [*submit, "train", *shared, "--output", "submitted", "--execution", "cluster"], warehouse, **env
+    )
+    assert trained.returncode == 0, trained.stdout[-3000:]
+    assert "Registered executor" in trained.stderr  # spark-submit's master won.
+    words = ["score", *shared, "--model", "submitted", "--output", "table:scores", "--summary", "s.json"]
+    scored = run([*submit, *words], warehouse, **env)
+    assert scored.returncode == 0, scored.stdout[-3000:]
+    assert json.loads((warehouse / "s.json").read_text())["result"]["rows"] == 4000
+    on_cluster = pd.read_parquet(warehouse / "spark-warehouse/scores", columns=["id", "uplift"]).sort_values(
+        "id"
+    )
+    on_laptop = pd.read_csv(warehouse / "out/laptop/scores.csv", float_precision="round_trip").sort_values(
+        "id"
+    )
+    assert on_cluster.uplift.tolist() == on_laptop.uplift.tolist()
+
+
+def test_postgresql_is_read_in_parts_and_replaced_whole_and_its_password_stays_secret(warehouse, postgres):
+    url, sql, server_log = postgres
+    features = ", ".join(f"random() AS x{i}" for i in range(1, 7))
+    sql(f"CREATE TABLE people AS SELECT nullif(id, 500) AS id, {features} FROM generate_series(1, 900) AS id")
+    sql("CREATE TABLE guarded (id bigint CHECK (id < 100), uplift float8, best_arm text, arm_uplift text)")
+    sql("ALTER TABLE guarded ADD arm_outcome text, ADD leaf int; INSERT INTO guarded (id) VALUES (-1)")
+    nightly = ["score", "--config", ROOT / "conf/nightly.toml", "--model", "out/laptop/model", "--verbose"]
+    nightly += ["--input", "table:experiment", "--output", url, "--jars", DRIVER]
+    people = ["--input", url, "--input-options", "dbtable=people", "user=uplift"]
+    script = script_of(
+        nightly,
+        [*nightly, *people, "partitionColumn=id", "numPartitions=3"],
+        [*nightly, "--no-overwrite"],
+        [*nightly, "--output-options", "dbtable=guarded"],
+        [*nightly, *people, "--input-password-env", "WRONG"],
+    )
+    result = run(
+        [sys.executable, "-c", script], warehouse, SPARK_UPLIFT_JDBC_PASSWORD=PASSWORD, WRONG="n0t-it"
+    )
+    codes, errors = zip(*map(json.loads, result.stdout.splitlines()), strict=True)
+
+    assert codes == (0, 0, 2, 1, 2), errors
+    assert "--overwrite" in errors[2] and "check constraint" in errors[3] and "authentication" in errors[4]
+    assert sql("SELECT count(*), count(id), count(arm_uplift::json) FROM uplift_scores") == "900|899|900"
+    assert sql("SELECT id FROM guarded") == "-1"
+    assert sql("SELECT count(*) FROM pg_tables WHERE tablename LIKE 'spark_uplift%'") == "0"
+    assert server_log.read_text().count('FROM people WHERE "id"') >= 3
+    written = b"".join(path.read_bytes() for path in warehouse.rglob("*") if path.is_file())
+    for secret in (PASSWORD, "n0t-it"):
+        assert secret not in result.stdout + result.stderr and secret.encode() not in written
+
+
+@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGTERM], ids=lambda how: how.name)
+def test_a_command_killed_while_writing_leaves_the_old_output(tmp_path, how):
+    (tmp_path / "out").mkdir()
+    pd.DataFrame({"id": [1, 2]}).to_parquet(tmp_path / "out/part-0.parquet")
+    words = ["generate", "criteo_like", "--n", "100000000", "--output", "out", "--overwrite", "--summary", "s.json"]
+    with subprocess.Popen(
+        [sys.executable, "-m", "spark_uplift", *words], cwd=tmp_path, env=ENV, start_new_session=True
+    ) as job:
+        try:
+            deadline = time.monotonic() + 120
+            while not any(
+                name.startswith("part-")
+                for top, _, names in os.walk(tmp_path)
+                if "_temporary" in top
+                for name in names
+            ):
+                assert job.poll() is None and time.monotonic() < deadline
+                time.sleep(0.05)
+            job.send_signal(how)
+            code = job.wait(60)
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(job.pid, signal.SIGKILL)
+    assert pd.read_parquet(tmp_path / "out").id.tolist() == [1, 2]
+    if how == signal.SIGTERM:
+        assert (code, json.loads((tmp_path / "s.json").read_text())["status"]) == (130, "interrupted")
+        assert sorted(path.name for path in tmp_path.iterdir()) == ["out", "s.json"]

@@ -1,0 +1,128 @@
+import json
+from argparse import Namespace
+
+import pandas as pd
+import pytest
+from pyspark.sql import functions as F
+
+from spark_uplift.cli.messages import cause_of, without_secrets
+from spark_uplift.cli.sources import paths
+from spark_uplift.cli.tables import check_output, read_input, write_output
+from spark_uplift.errors import InputError
+
+
+@pytest.fixture
+def args(parse):
+    def args(source, output=None, *words):
+        return parse("score", "--model", "model", "--input", source, "--output", output or source, *words)
+
+    return args
+
+
+def ids(spark, args):
+    return sorted(row.id for row in read_input(spark, args).collect())
+
+
+def failing(spark):
+    return spark.range(0, 4, 1, 2).select(
+        F.when(F.col("id") < 3, F.col("id")).otherwise(F.raise_error("boom")).alias("id")
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "words", "is_file"),
+    [
+        ("out.orc", [], False),
+        ("out.jsonl", [], True),
+        ("out.tsv.gz", [], True),
+        ("out", ["--output-format", "csv"], False),
+    ],
+)
+def test_what_is_written_reads_back(spark, args, tmp_path, name, words, is_file):
+    df = spark.range(0, 3, 1, 2).withColumn("a.b", F.lit('say "hi",\nthen go'))
+    both = args(tmp_path / name, None, *words)
+    assert write_output(spark, both, df) == 3
+    assert [path.name for path in tmp_path.iterdir()] == [name]
+    assert (tmp_path / name).is_file() == is_file
+    assert [row.asDict() for row in read_input(spark, both).sort("id").collect()] == [
+        row.asDict() for row in df.collect()
+    ]
+
+
+def test_maps_are_json_in_a_csv_file(spark, args, tmp_path):
+    df = spark.range(1).withColumn("arm_uplift", F.create_map(F.lit("O'Brien"), F.lit(0.5)))
+    write_output(spark, args("in", tmp_path / "out.csv"), df)
+    assert json.loads(pd.read_csv(tmp_path / "out.csv").arm_uplift[0]) == {"O'Brien": 0.5}
+
+
+@pytest.mark.parametrize("place", ["folder", "folder without exchange", "remote folder", "table"])
+def test_an_output_is_replaced_only_when_asked_and_only_by_a_whole_one(
+    spark, args, tmp_path, monkeypatch, place
+):
+    name = "table:replaced_by_cli" if place == "table" else tmp_path / "out"
+    if place == "folder without exchange":
+        monkeypatch.setattr(paths, "_exchange", lambda *_: False)
+    if place == "remote folder":
+        if not hasattr(spark, "_jvm"):
+            pytest.skip("Spark Connect cannot rename")
+        monkeypatch.setattr(paths, "_on_this_machine", lambda *_: None)  # Hadoop's own calls do the work.
+    plain, replacing = args(name), args(name, None, "--overwrite")
+    write_output(spark, plain, spark.range(2))
+    with pytest.raises(InputError, match=r"exists.*--overwrite"):
+        write_output(spark, plain, spark.range(5))
+    with pytest.raises(Exception, match="boom"):
+        write_output(spark, replacing, failing(spark))
+    assert (
+        write_output(spark, replacing, read_input(spark, plain).select((F.col("id") + 10).alias("id"))) == 2
+    )
+    assert ids(spark, plain) == [10, 11]
+    if place == "table":
+        assert not [table for table in spark.catalog.listTables() if table.name.startswith("spark_uplift_")]
+        spark.sql("DROP TABLE replaced_by_cli")
+    else:
+        assert [path.name for path in tmp_path.iterdir()] == ["out"]
+
+
+@pytest.mark.parametrize(
+    ("source", "output"), [("data/in", "data"), ("data", "data/out"), ("data/*.csv", "data")]
+)
+def test_overwrite_never_takes_the_input_with_it(spark, args, tmp_path, source, output):
+    with pytest.raises(InputError, match="the input"):
+        check_output(spark, args(tmp_path / source, tmp_path / output, "--overwrite"))
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ("table:nowhere.t", "no database 'nowhere'"),
+        ("table:t; DROP TABLE u", "cannot be used"),
+        ("{}/notes.dat", "cannot be read as parquet.*--input-format"),
+        ("{}/notes.json", "cannot be read as json.*multiLine"),
+        ("{}/lake", "no Delta Lake"),
+        ("jdbc:postgresql://127.0.0.1/db?password=x", "environment variable SPARK_UPLIFT_JDBC_PASSWORD"),
+        ("jdbc:nodriver:db", "dbtable"),
+    ],
+)
+def test_an_input_that_cannot_be_read_gets_a_sentence(spark, args, tmp_path, source, message):
+    (tmp_path / "notes.dat").write_text("not a table of any kind")
+    (tmp_path / "notes.json").write_text('{"a": 1}\n{"a": ')
+    (tmp_path / "lake/_delta_log").mkdir(parents=True)
+    with pytest.raises(InputError, match=message) as refusal:
+        read_input(spark, args(source.format(tmp_path)))
+    assert "\n" not in str(refusal.value)
+
+
+def test_secrets_are_masked(monkeypatch):
+    monkeypatch.setenv("PW", "s3cret!")
+    text = "s3cret! in jdbc:x://me:hunter2@db:5432/a?Password=hunter2&ssl=1 for s3a://bucket/a@b/c"
+    masked = "*** in jdbc:x://me:***@db:5432/a?Password=***&ssl=1 for s3a://bucket/a@b/c"
+    assert without_secrets(text, Namespace(input_password_env="PW")) == masked
+
+
+def test_a_trace_is_cut_to_its_root_cause():
+    trace = (
+        "An error occurred while calling o1.save.\n: org.x.SparkException: Job aborted.\n\tat a.b(C.scala)\n"
+    )
+    assert (
+        cause_of(RuntimeError(trace + "Caused by: java.io.IOException: Disk full\n\tat d.e")) == "Disk full"
+    )
