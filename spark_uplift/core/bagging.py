@@ -31,6 +31,12 @@ def row_keys(block: Block) -> np.ndarray:
     return hash_of(block.content_hashes(), labels) | np.uint64(1)
 
 
+def labelled_as_first_copies(block: Block, seed: int) -> Block:
+    """The labels that a CopyNumberer gives to rows that have no other copy."""
+    hashes = hash_of(seed, row_keys(block), 0)
+    return _with_labels(block, hashes, hashes)
+
+
 @kernel
 def _count_in(keys: np.ndarray, amounts: np.ndarray, table: np.ndarray, before: np.ndarray) -> int:
     """Add to an open-addressed table of (key, count), noting each count before. Returns the new keys."""

@@ -51,7 +51,7 @@ class Scanned(NamedTuple):
     experiment: Experiment
     facts: Facts
     columns: list[InputColumn]
-    plain: list[Column]  # Aliased as Intake expects them.
+    plain: dict[str, Column]  # Named and ordered as Intake expects them.
 
     @property
     def n_features(self) -> int:
@@ -92,9 +92,7 @@ def scan(df: DataFrame, settings: Settings) -> Scanned:
     named |= {name: values for name, values in optional.items() if values is not None}
     if settings.id_col:
         named["id"] = id_hash(df, settings.id_col)
-    scanned = Scanned(
-        experiment, experiment.facts, columns, [values.alias(name) for name, values in named.items()]
-    )
+    scanned = Scanned(experiment, experiment.facts, columns, named)
     if scanned.n_features > MAX_FEATURES:
         raise InputError(
             f"feature_cols makes more than the limit of {MAX_FEATURES:,} features. Choose fewer."
@@ -157,7 +155,7 @@ def load(
     session: FitSession, df: DataFrame, scanned: Scanned, settings: Settings
 ) -> tuple[Source, Intake, np.ndarray]:
     """The source, its intake, and the bins of some typical rows."""
-    facts, rows = scanned.facts, df.select(*scanned.plain)
+    facts, rows = scanned.facts, df.select(*(values.alias(name) for name, values in scanned.plain.items()))
     n_bytes = facts.n_rows * (scanned.n_features + _BYTES_BESIDE_FEATURES)
     if settings.execution == "driver" and n_bytes > _MOST_DRIVER_BYTES:
         raise InputError(

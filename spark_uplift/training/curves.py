@@ -1,0 +1,129 @@
+"""A sum of one curve for each feature, fitted by backfitting and stored as trees."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from spark_uplift.core.blocks import Block
+from spark_uplift.core.features import Feature
+from spark_uplift.core.jit import kernel
+from spark_uplift.core.layout import LEVEL_SET_BYTES, N_BINS, NODE, NOTHING_RIGHT
+from spark_uplift.core.trees import Ensemble, Trees
+from spark_uplift.training.losses import Loss, directions
+from spark_uplift.training.smoothing import fit_curve
+
+Curves = dict[int, np.ndarray]  # By feature: scores [bin, group]
+
+_MOST_SWEEPS = 8
+_NEGLIGIBLE = 0.15  # A curve less probable than this is left out, so that no effect stays no effect.
+_SETTLED = 2e-4  # Of the noise's variance, or one parameter's worth if that is more.
+
+
+@kernel
+def _sum_by_bin(column: Any, group: Any, w: Any, y: Any, sums: np.ndarray) -> None:
+    # Four copies of the sums, so that a dominant bin is not one long chain of dependent additions.
+    for i in range(len(column)):
+        cell = sums[i & 3, column[i], group[i]]
+        cell[0] += w[i]
+        cell[1] += w[i] * y[i]
+
+
+@kernel
+def _subtract(column: Any, group: Any, table: Any, y: np.ndarray) -> None:
+    for i in range(len(column)):
+        y[i] -= table[column[i], group[i]]
+
+
+@lru_cache(maxsize=1024)
+def _lookup_tree(n_bins: int, categorical: bool) -> tuple[Trees, np.ndarray]:
+    """A balanced tree on feature 0 with a leaf for each bin, and its leaves' bins."""
+    spans, left = [(0, n_bins)], []
+    nodes = np.zeros(2 * n_bins - 1, NODE)
+    level_sets = np.zeros((2 * n_bins, LEVEL_SET_BYTES), np.uint8)
+    for index, (low, high) in enumerate(spans):
+        middle = (low + high) // 2
+        left.append(len(spans) if high - low > 1 else -1)
+        if high - low > 1:
+            spans += [(low, middle), (middle, high)]
+            nodes[index] = (0, index + 1, 0, 0, NOTHING_RIGHT) if categorical else (0, 0, 0, 0, middle - 1)
+            level_sets[index + 1] = np.packbits(np.arange(N_BINS) >= middle, bitorder="little")
+    trees, order = Trees.arranged(nodes, np.array(left), level_sets, np.zeros(1, np.int64))
+    return trees, np.array(spans)[order[trees.is_leaf], 0]
+
+
+def constant_ensemble(scores: np.ndarray) -> Ensemble:
+    return Ensemble(_lookup_tree(1, False)[0], scores[None], np.ones(1))
+
+
+def curve_ensemble(
+    curves: Curves, features: Sequence[Feature], counts: np.ndarray, n_groups: int
+) -> Ensemble:
+    """One tree for each curve. `counts[feature, bin]` are the training rows."""
+    parts = []
+    for feature, table in sorted(curves.items()):
+        shape, bins = _lookup_tree(features[feature].n_bins, features[feature].categorical)
+        nodes = shape.nodes.copy()
+        nodes["feature"][~shape.is_leaf] = feature
+        cover = np.maximum(counts[feature, bins], 1.0)
+        parts.append(Ensemble(Trees(nodes, shape.start, shape.level_sets), table[bins], cover))
+    return Ensemble.join(parts, n_groups)
+
+
+def add_curves(scores: np.ndarray, curves: Curves, bins: np.ndarray) -> np.ndarray:
+    for feature, table in curves.items():
+        scores += table.take(bins[feature], axis=0)
+    return scores
+
+
+def chance_gain(w: np.ndarray, y: np.ndarray) -> float:
+    """What fitting one needless parameter takes off the weighted sum of squares."""
+    return float(np.sum((w * y) ** 2) / max(np.sum(w), 1e-300))
+
+
+def fit_curves(
+    rows: Block, loss: Loss, scores: np.ndarray, features: Sequence[Feature], bases: Sequence[Any]
+) -> Curves:
+    """Refit each feature's curve in turn to what the others leave, until they settle.
+
+    The share of features that have a curve is learned along the way, and is the prior of the next sweep.
+    """
+    ways, n_groups = directions(loss), len(loss.shares)
+    fitted = [np.zeros((len(ways), feature.n_bins)) for feature in features]
+    probability = np.ones((len(features), len(ways)))
+    inclusion, curves = min(0.3, 3 / probability.size), {}
+    for sweep in range(_MOST_SWEEPS):
+        w, y = loss.linearised(rows, add_curves(scores.copy(), curves, rows.bins))
+        squares, weights = np.bincount(rows.arm, (w * y) ** 2, n_groups), np.bincount(rows.arm, w, n_groups)
+        noise = ways**2 @ squares / np.maximum(ways**2 @ weights, 1e-300)
+        if not noise.all():
+            break
+        moved = 0.0
+        for index, feature in enumerate(features):
+            # Once the noise has fallen, an unlikely feature gets another look every third sweep.
+            open_ways = np.flatnonzero((probability[index] > _NEGLIGIBLE / 3) | (sweep % 3 == 1))
+            if not len(open_ways):
+                continue
+            sums = np.zeros((4, feature.n_bins, n_groups, 2))
+            _sum_by_bin(rows.bins[index], rows.arm, w, y, sums)
+            weight, residual = np.moveaxis(sums.sum(axis=0), -1, 0)
+            before = fitted[index].T @ ways
+            for k in open_ways:
+                precision, old = weight @ ways[k] ** 2 / noise[k], fitted[index][k]
+                pull = residual @ ways[k] / noise[k] + precision * old
+                curve, probability[index, k] = fit_curve(feature, bases[index], pull, precision, inclusion)
+                change = (curve * (probability[index, k] > _NEGLIGIBLE) - old).clip(
+                    -loss.largest_step / 2, loss.largest_step / 2
+                )
+                moved += precision @ change**2
+                residual = residual - weight * np.outer(change, ways[k])
+                old += change
+            table = fitted[index].T @ ways
+            if (table != before).any():
+                _subtract(rows.bins[index], rows.arm, table - before, y)
+        curves = {index: values.T @ ways for index, values in enumerate(fitted) if values.any()}
+        inclusion = min((probability.sum() + 0.5) / (probability.size + 2), 0.9)
+        if moved < max(1.0, _SETTLED * len(rows) if n_groups == 1 else 0) and (sweep or not curves):
+            break
+    return curves

@@ -1,0 +1,232 @@
+"""Boosting the effects on one shard: several ways side by side, blended by their held-out R-loss.
+
+No one learner suits every effect. Curves find smooth and one-feature effects from few rows, and trees find
+the rest; trees alone do better where the effect is all interaction. With rare or skewed outcomes the
+effect is often simplest as a multiple of the baseline, so each way also runs on that scale.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from spark_uplift.core.blocks import Block
+from spark_uplift.core.estimates import ratio
+from spark_uplift.core.features import Feature
+from spark_uplift.core.links import LINKS
+from spark_uplift.core.settings import BoostingSettings
+from spark_uplift.core.trees import Ensemble
+from spark_uplift.training.booster import Boost, Booster, Layout, Member, Scores, members_of
+from spark_uplift.training.curves import Curves, chance_gain, constant_ensemble, curve_ensemble
+from spark_uplift.training.losses import EffectLoss, own_scores, weights_of
+
+TUNE = dict(depth=0, prior=0.5, gate=1.0, sigA=0.0, sigB=0.0, leaf=30, feat=0.6, debug=False)
+
+
+@dataclass(frozen=True)
+class Sum:
+    """Each arm's departure from the baseline, as a constant plus curves plus trees."""
+
+    constant: np.ndarray
+    curves: Curves = field(default_factory=dict)
+    trees: list[Ensemble] = field(default_factory=list)
+
+    @classmethod
+    def total(cls, parts: Sequence[Self], weights: float | np.ndarray) -> Self:
+        constant, curves, trees = np.zeros_like(parts[0].constant), {}, []
+        for part, weight in zip(parts, np.broadcast_to(weights, len(parts)), strict=True):
+            if weight:
+                constant += weight * part.constant
+                curves |= {f: curves.get(f, 0) + weight * table for f, table in part.curves.items()}
+                trees += [ensemble.scaled(weight) for ensemble in part.trees]
+        return cls(constant, curves, trees)
+
+    def ensemble(self, features: Sequence[Feature], counts: np.ndarray) -> Ensemble:
+        n_arms = len(self.constant)
+        constant = [constant_ensemble(self.constant)] if self.constant.any() else []
+        return Ensemble.join(
+            [*constant, curve_ensemble(self.curves, features, counts, n_arms), *self.trees], n_arms
+        )
+
+
+class Effects(NamedTuple):
+    absolute: Sum
+    relative: Sum
+    counts: np.ndarray  # The shard's rows in each [feature, bin].
+
+
+class Problem(NamedTuple):
+    settings: BoostingSettings
+    shares: np.ndarray
+    level: float  # What the rows' baselines, or zero if they have none, are measured from.
+    link: str
+    n_shards: int
+
+
+class _Part(NamedTuple):
+    """One stage of one way of boosting, averaged over the members."""
+
+    relative: bool
+    model: Sum
+    held_out: np.ndarray  # What it adds to each held-out row's outcome.
+    prior: float  # Its weight in the blend before the held-out rows are heard.
+    varies: bool
+
+
+def _precisions(residuals: np.ndarray, slopes: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """Inverse variances, from a power law between the residuals' variance and the baseline's slope."""
+    logs = np.log(slopes)
+    tenth = np.searchsorted(np.quantile(logs, np.arange(1, 10) / 10), logs)
+    mass = np.bincount(tenth, weights)
+    variance, position = (
+        ratio(np.bincount(tenth, weights * values), mass) for values in (residuals**2, logs)
+    )
+    mass *= variance > 0
+    position -= np.sum(mass * position) / mass.sum()
+    # The prior of 1 is the binomial's and Poisson's law, and holds where the slopes hardly vary.
+    strength = 0.02 * mass.sum()
+    power = (np.sum(mass * position * np.log(variance + 1e-300)) + strength) / (
+        np.sum(mass * position**2) + strength
+    )
+    return 1 / ((slopes / slopes.mean()) ** np.clip(power, 0, 2) + 0.1)
+
+
+def _standardised(rows: Block, problem: Problem) -> tuple[Block, float]:
+    """Rows whose outcomes are residuals of variance 1, whose weights include their precision, and whose
+    `baseline` is the relative scale in the residuals' unit. Also returns that unit."""
+    baseline = problem.level + (0.0 if rows.baseline is None else rows.baseline.astype(np.float64))
+    residuals, weights, slopes = rows.outcome - np.float64(baseline), weights_of(rows), None
+    unit = float(np.sqrt(np.average(residuals**2, weights=weights))) or 1.0
+    if problem.link != "identity" and residuals.any():
+        slopes = LINKS[problem.link].slope(np.asarray(baseline))
+        slopes = np.maximum(slopes, 1e-3 * slopes.mean())
+        weights = weights * _precisions(residuals / unit, slopes, weights)
+        slopes = (slopes / unit).astype(np.float32)
+    return rows.with_values(outcome=residuals / unit, weight=weights / weights.mean(), baseline=slopes), unit
+
+
+def _on_relative_scale(rows: Block) -> Block:
+    return rows.with_values(
+        outcome=rows.outcome / rows.baseline, weight=weights_of(rows) * rows.baseline * rows.baseline
+    )
+
+
+def _tree_settings(settings: BoostingSettings, n_rows: int, n_features: int, significance: float) -> Boost:
+    depth = TUNE["depth"] or (3 if n_rows < 15_000 else 4 if n_rows < 300_000 else 5)
+    return Boost(
+        max_rounds=settings.num_trees or 500,
+        learning_rate=settings.learning_rate,
+        max_depth=depth if settings.max_depth is None else settings.max_depth,
+        features_per_node=settings.features_per_node(
+            n_features, max(round(TUNE["feat"] * n_features), min(n_features, 4))
+        ),
+        subsample=settings.subsample,
+        min_leaf=settings.min_samples_leaf or max(TUNE["leaf"], n_rows // 2000),
+        min_arm=settings.min_samples_arm or 3,
+        patience=12,
+        tolerance=1 / n_rows,
+        significance=significance,
+    )
+
+
+class _Way:
+    """The stages of boosting on one scale."""
+
+    def __init__(
+        self, members: list[Member], relative: bool, layout: Layout, problem: Problem, seed: int
+    ) -> None:
+        self.relative, self._problem = relative, problem
+        self._scales = [member.held_out.baseline if relative else 1.0 for member in members]
+        if relative:
+            members = [
+                Member(_on_relative_scale(m.training), _on_relative_scale(m.held_out), m.bags)
+                for m in members
+            ]
+        self._booster = booster = Booster(members, EffectLoss(problem.shares), layout, seed)
+        self._constants = [self._constant(member.training) for member in members]
+        self._flat = booster.starting_at(self._constants)
+        self._curves, self._curved = booster.curves(self._flat)
+        self.loss = booster.held_out_loss(self._curved)
+
+    def _constant(self, rows: Block) -> np.ndarray:
+        n_arms, weights = len(self._problem.shares), weights_of(rows)
+        sums = [np.bincount(rows.arm, values, n_arms) for values in (None, weights, weights * rows.outcome)]
+        return self._booster.loss.steps(np.column_stack(sums)[None], 0.0)[0]
+
+    def _part(
+        self, models: list[Sum], after: list[np.ndarray], before: list[Scores] | None, prior: float
+    ) -> _Part:
+        changes = (
+            after if before is None else [new - old.held_out for new, old in zip(after, before, strict=True)]
+        )
+        members = zip(self._booster.members, changes, self._scales, strict=True)
+        held_out = np.concatenate(
+            [own_scores(member.held_out, change) * scale for member, change, scale in members]
+        )
+        return _Part(self.relative, Sum.total(models, 1 / len(models)), held_out, prior, before is not None)
+
+    def parts(self, prior: float, n_tree_stages: int) -> Iterator[_Part]:
+        zero, booster = np.zeros(len(self._problem.shares)), self._booster
+        curved_prior = prior * (0.7 if n_tree_stages == 2 else 1)
+        yield self._part([Sum(c) for c in self._constants], [s.held_out for s in self._flat], None, prior)
+        models = [Sum(zero, curves) for curves in self._curves]
+        yield self._part(models, [s.held_out for s in self._curved], self._flat, curved_prior)
+        stages = [
+            (self._curved, curved_prior, TUNE["sigA"]),
+            (self._flat, prior - curved_prior, TUNE["sigB"]),
+        ]
+        for start, weight, significance in stages[:n_tree_stages]:
+            n_features, n_rows = booster.members[0].training.bins.shape
+            trees, after = booster.trees(
+                start, _tree_settings(self._problem.settings, n_rows, n_features, significance)
+            )
+            yield self._part([Sum(zero, trees=[ensemble]) for ensemble in trees], after, start, weight)
+
+
+def _blend(parts: list[_Part], residuals: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """Weights that are not negative, by least squares on the held-out rows, drawn towards their priors."""
+    noise = max(chance_gain(weights, residuals), 1e-300)
+    gram = np.array([[np.sum(weights * a.held_out * b.held_out) for b in parts] for a in parts]) / noise
+    pull = np.array([np.sum(weights * part.held_out * residuals) for part in parts]) / noise
+    prior, stiffness = np.array([part.prior for part in parts]), 1 / TUNE["prior"] ** 2
+
+    def solve(allowed: np.ndarray) -> tuple[np.ndarray, float]:
+        blend = prior * allowed
+        for _ in range(300):
+            for j in np.flatnonzero(allowed):
+                slope = pull[j] - np.sum(gram[j] * blend) + stiffness * (prior[j] - blend[j])
+                blend[j] = max(blend[j] + slope / (gram[j, j] + stiffness), 0)
+        return blend, float(np.sum(blend * (pull - (gram * blend).sum(axis=1) / 2)))
+
+    (varying, gain), (flat, flat_gain) = (
+        solve(np.ones(len(parts), bool)),
+        solve(~np.array([p.varies for p in parts])),
+    )
+    if TUNE["debug"]:
+        print(
+            varying.round(2),
+            round(gain - flat_gain, 1),
+            [sum(len(e.trees) for e in p.model.trees) for p in parts],
+        )
+    return varying if gain - flat_gain > TUNE["gate"] else flat
+
+
+def fit_effects(rows: Block, layout: Layout, problem: Problem, shard: int) -> Effects:
+    rows, unit = _standardised(rows, problem)
+    # Small data affords every fold and every way. Large data needs neither.
+    small = len(rows) * (len(layout.features) + 4 * len(problem.shares)) < 6_000_000 and problem.n_shards == 1
+    n_folds, folds = (4, range(4)) if small else (8, [shard % 8] if problem.n_shards > 1 else [0, 1])
+    members = members_of(rows, n_folds, folds)
+    scales = [False] if rows.baseline is None else [False, True]
+    del rows
+    ways = [_Way(members, relative, layout, problem, problem.settings.seed ^ shard) for relative in scales]
+    best = min(ways, key=lambda way: way.loss)
+    parts = [part for way in ways for part in way.parts(1 / len(ways), 2 if small else int(way is best))]
+
+    residuals = np.concatenate([member.held_out.outcome for member in members])
+    blend = _blend(parts, residuals, np.concatenate([weights_of(member.held_out) for member in members]))
+    models, relative = [part.model for part in parts], np.array([part.relative for part in parts])
+    return Effects(
+        Sum.total(models, blend * ~relative * unit), Sum.total(models, blend * relative), layout.counts
+    )

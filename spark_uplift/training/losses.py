@@ -1,0 +1,166 @@
+"""The three things that the booster fits: the baseline outcome, the propensities and the effects.
+
+Each loss turns its scores `[row, group]` into a weighted least-squares problem on the one histogram
+layout. Its rows are a Block whose `arm` is the group, with float outcomes and weights of mean 1.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Any, ClassVar, Protocol
+
+import numpy as np
+
+from spark_uplift.core.blocks import Block
+from spark_uplift.core.criteria import BALANCE, CONTRAST, REGRESSION
+from spark_uplift.core.estimates import ratio
+from spark_uplift.core.jit import kernel
+from spark_uplift.core.layout import SUM, WEIGHT
+from spark_uplift.core.links import Link
+
+_LARGEST_SCORE = 30.0
+_LARGEST_STEP = 3.0  # On a log scale, Newton's method overshoots where events are rare.
+
+
+class Loss(Protocol):
+    @property
+    def criterion(self) -> int: ...
+
+    @property
+    def shares(self) -> np.ndarray:
+        """Each group's share of the weight."""
+
+    @property
+    def largest_step(self) -> float:
+        """Infinite if the loss is quadratic, so that one solve is exact."""
+
+    def linearised(self, rows: Block, scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The weights and working outcomes."""
+
+    def value(self, rows: Block, scores: np.ndarray) -> float:
+        """On the scale of a negative log-likelihood of unit dispersion."""
+
+    def steps(self, sums: np.ndarray, ridge: float) -> np.ndarray:
+        """Each leaf's change of scores, from its `sums[leaf, group, channel]`."""
+
+
+def directions(loss: Loss) -> np.ndarray:
+    """The ways `[direction, group]` in which one curve moves the scores: each arm against the mix of all."""
+    n_groups = len(loss.shares)
+    return (
+        np.ones((1, 1)) if n_groups == 1 else (np.eye(n_groups) - loss.shares[:, None])[int(n_groups == 2) :]
+    )
+
+
+def weights_of(rows: Block) -> np.ndarray:
+    return np.ones(len(rows)) if rows.weight is None else rows.weight
+
+
+@dataclass(frozen=True)
+class OutcomeLoss:
+    """Squared, logistic or Poisson loss, by the link."""
+
+    link: Link
+    largest_step: float
+    criterion: ClassVar[int] = REGRESSION
+    shares: ClassVar[np.ndarray] = np.ones(1)
+
+    def _bounded(self, scores: np.ndarray) -> np.ndarray:
+        return (
+            scores[:, 0]
+            if self.largest_step == np.inf
+            else scores[:, 0].clip(-_LARGEST_SCORE, _LARGEST_SCORE)
+        )
+
+    def linearised(self, rows: Block, scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        mean = self.link.mean(self._bounded(scores))
+        slope = np.maximum(self.link.slope(mean), 1e-6)
+        return weights_of(rows) * slope, (rows.outcome - mean) / slope
+
+    def value(self, rows: Block, scores: np.ndarray) -> float:
+        score = self._bounded(scores)
+        return float(np.sum(weights_of(rows) * (self.link.cumulant(score) - rows.outcome * score)))
+
+    def steps(self, sums: np.ndarray, ridge: float) -> np.ndarray:
+        return ratio(sums[..., SUM], sums[..., WEIGHT] + ridge).clip(-self.largest_step, self.largest_step)
+
+
+def outcome_loss(link: Link, quadratic: bool) -> OutcomeLoss:
+    return OutcomeLoss(link, np.inf if quadratic else _LARGEST_STEP)
+
+
+@kernel
+def _balance(
+    scores: Any, arm: Any, shares: Any, odds: Any, received: Any, weight: Any, scarcest: Any
+) -> None:
+    ideal = 0.0
+    for share in shares:
+        ideal += 1 / share
+    for i in range(len(arm)):
+        total = inverse = 0.0
+        least = np.inf
+        for k in range(len(shares)):
+            odds[k] = math.exp(min(max(scores[i, k], -_LARGEST_SCORE), _LARGEST_SCORE))
+            total += shares[k] * odds[k]
+            inverse += 1 / (shares[k] * odds[k])
+            least = min(least, odds[k])
+        received[i] = shares[arm[i]] * odds[arm[i]] / total
+        weight[i] = ideal / (inverse * odds[arm[i]])
+        scarcest[i] = least / total
+
+
+def balance(scores: np.ndarray, arm: np.ndarray, shares: np.ndarray) -> np.ndarray:
+    """From scores that shift the arms' log shares, three values for each row.
+
+    They are the propensity e of its arm; its overlap weight, which is share / e times a factor that is 1
+    in a clean experiment and falls as any arm becomes scarce; and the least propensity / share of any arm.
+    """
+    values = np.empty((3, len(arm)))
+    _balance(scores, arm, shares, np.empty(len(shares)), *values)
+    return values
+
+
+@dataclass(frozen=True)
+class BalanceLoss:
+    """Multinomial log loss. Each step moves the propensities until the weighted arms have their overall
+    shares in every leaf, which for two arms is Newton's step."""
+
+    shares: np.ndarray
+    criterion: ClassVar[int] = BALANCE
+    largest_step: ClassVar[float] = _LARGEST_STEP
+
+    def linearised(self, rows: Block, scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return weights_of(rows) * balance(scores, rows.arm, self.shares)[1], np.ones(len(rows))
+
+    def value(self, rows: Block, scores: np.ndarray) -> float:
+        return -float(np.sum(weights_of(rows) * np.log(balance(scores, rows.arm, self.shares)[0])))
+
+    def steps(self, sums: np.ndarray, ridge: float) -> np.ndarray:
+        logs = np.log(sums[..., WEIGHT] / self.shares + ridge + 1e-300)
+        return (logs - logs.mean(axis=1, keepdims=True)).clip(-_LARGEST_STEP, _LARGEST_STEP)
+
+
+def own_scores(rows: Block, scores: np.ndarray) -> np.ndarray:
+    return scores.reshape(-1).take(np.arange(0, scores.size, scores.shape[1]) + rows.arm)
+
+
+@dataclass(frozen=True)
+class EffectLoss:
+    """Nie and Wager's R-loss. The outcome is a residual from the baseline, and the scores are each arm's
+    departure from it, which average to zero over the arms' shares."""
+
+    shares: np.ndarray
+    criterion: ClassVar[int] = CONTRAST
+    largest_step: ClassVar[float] = np.inf
+
+    def linearised(self, rows: Block, scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return weights_of(rows), rows.outcome - own_scores(rows, scores)
+
+    def value(self, rows: Block, scores: np.ndarray) -> float:
+        weights, residuals = self.linearised(rows, scores)
+        return float(np.sum(weights * residuals**2)) / 2
+
+    def steps(self, sums: np.ndarray, ridge: float) -> np.ndarray:
+        weights = sums[..., WEIGHT]
+        level = ratio(sums[..., SUM].sum(axis=1, keepdims=True), weights.sum(axis=1, keepdims=True))
+        means = ratio(sums[..., SUM] - level * weights, weights + ridge * self.shares)
+        return means - (means * self.shares).sum(axis=1, keepdims=True)
