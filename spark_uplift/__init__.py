@@ -14,7 +14,12 @@ _HOME_OF = {
     "UpliftForestModel": "estimators",
     "UpliftTree": "estimators",
     "UpliftTreeModel": "estimators",
+    "UpliftEvaluator": "evaluation.evaluator",
+    "allocate": "evaluation.allocating",
+    "check_experiment": "evaluation.checking",
+    "evaluate": "evaluation.evaluating",
     "load": "models.storage",
+    "train_test_split": "evaluation.splitting",
 }
 __all__ = sorted(_HOME_OF)
 

@@ -1,0 +1,1 @@
+"""From scores to a decision: experiment checks, curves, policies and budgeted audiences."""

@@ -1,0 +1,124 @@
+"""Choosing an action for each row, for the most expected net value within a budget."""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import pandas as pd
+from pyspark.sql import Column, DataFrame, Window
+from pyspark.sql import functions as F
+from pyspark.sql import types as T
+
+from spark_uplift.core.arms import arm_name
+from spark_uplift.errors import InputError, listing
+from spark_uplift.evaluation import scores
+from spark_uplift.evaluation.arguments import checked_number
+from spark_uplift.evaluation.identity import content_hash, id_rule, spare_name
+from spark_uplift.evaluation.knapsack import Cutoff, Purse, choose_arms, find_cutoff, list_steps
+from spark_uplift.evaluation.scores import Amount, AmountByArm, ScoreColumns
+from spark_uplift.evaluation.snapshot import Rule, enforce, snapshot
+from spark_uplift.spark.columns import find_column, id_hash, refuse_existing
+
+
+def allocate(
+    scored: DataFrame,
+    cost: AmountByArm,
+    value: Amount = 1.0,
+    budget: float | None = None,
+    id_col: str | None = None,
+    *,
+    conversion_cost: AmountByArm | None = None,
+    score_col: ScoreColumns = "uplift",
+    control: Any = None,
+) -> DataFrame:
+    """Add a column `action`: the arm to give each row, or the control's name for no treatment.
+
+    A treatment's net gain is `value` times its predicted effect, less its cost. No row gets a treatment
+    without a net gain, so part of the budget may stay unspent.
+
+    Args:
+        scored: What a model's `transform` returned, or any frame with predicted effects.
+        cost: Of treating a row: a number, a column's name, or a dict of either by treatment.
+        value: Of one unit of the outcome: a number or a column's name.
+        budget: The most to spend in all. None is no limit.
+        id_col: Breaks ties: the smallest integer first, other types in the order of a hash. Without
+            it, a hash of the whole row does.
+        conversion_cost: Like `cost`, but paid only for each unit of the outcome, as a discount is. The
+            budget then limits the expected spend.
+        score_col: The predicted effect, or a dict of columns by treatment.
+        control: The name for no treatment, if the frame does not tell it.
+
+    The result is lazy: it applies the cutoff found now to `scored` when it is read. Write it out before
+    the source changes.
+    """
+    refuse_existing(scored, ["action"])
+    arms = find_arms(scored, score_col, cost, control)
+    rules = [] if id_col is None else [id_rule(scored, id_col)]
+    effects = scores.read_effects(scored, score_col, arms[1:], rules)
+    prices = scores.read_prices(scored, arms, value, cost, conversion_cost, rules)
+    nets = [prices.value * effect - price for effect, price in zip(effects, prices.expected, strict=True)]
+    names = F.array(*map(F.lit, arms))
+    if budget is None:
+        enforce(scored, rules)
+        arm = F.when(scores.greatest(nets) > 0, scores.best_treatment(nets)).otherwise(0)
+        return scored.withColumn("action", names[arm])
+
+    columns = {"tie": _tie_breaker(scored, id_col)}
+    for i, (net, price) in enumerate(zip(nets, prices.expected, strict=True), 1):
+        columns |= {f"net{i}": net, f"cost{i}": price}
+    return _within_budget(scored, columns, rules, Purse(checked_number("budget", budget), len(nets)), names)
+
+
+def find_arms(scored: DataFrame, score_col: ScoreColumns, cost: AmountByArm, control: Any) -> list[str]:
+    """The control's name, then the treatments', from whatever tells them."""
+    known = scores.model_facts(scored, score_col).get("arms")
+    if known is None and scores.uses_arm_uplift(scored, score_col):
+        treatments = scores.map_keys(scored, "arm_uplift")
+        everyone = scores.map_keys(scored, "arm_outcome") if scores.is_map(scored, "arm_outcome") else []
+        name = next((arm for arm in everyone if arm not in treatments), None)
+        known = [name, *treatments] if treatments else None
+    name = arm_name(control) if control is not None else known and known[0]
+    if known is None:
+        by_arm = next((given for given in (score_col, cost) if isinstance(given, Mapping)), ["treatment"])
+        known = [None, *(arm_name(arm) for arm in by_arm if arm_name(arm) != name)]
+    treatments = list(known[1:])
+    name = name or {("1",): "0", ("true",): "false"}.get(tuple(treatments), "control")
+    if name in treatments or not treatments:
+        raise InputError(f"The control {name!r} must differ from the treatments ({listing(treatments)}).")
+    if len(treatments) > 1 and isinstance(score_col, str) and not scores.uses_arm_uplift(scored, score_col):
+        raise InputError(
+            f"Column {score_col!r} is one score, but there are several treatments: {listing(treatments)}. "
+            "Keep the column 'arm_uplift', or give score_col as a dict of columns by treatment."
+        )
+    return [name, *treatments]
+
+
+def _tie_breaker(scored: DataFrame, id_col: str | None) -> Column:
+    if id_col is None:
+        return content_hash(scored)
+    column, data_type = find_column(scored, id_col)
+    return column.cast("long") if isinstance(data_type, T.IntegralType) else id_hash(scored, id_col)
+
+
+def _arm_column(columns: dict[str, Column], purse: Purse, cutoff: Cutoff | None) -> Column:
+    def choose(rows: pd.DataFrame) -> pd.Series:
+        return pd.Series(choose_arms({name: rows[name].to_numpy() for name in rows}, purse, cutoff))
+
+    return F.pandas_udf(choose, T.ByteType())(F.struct(*(c.alias(name) for name, c in columns.items())))  # type: ignore[call-overload]
+
+
+def _within_budget(
+    scored: DataFrame, columns: dict[str, Column], rules: list[Rule], purse: Purse, names: Column
+) -> DataFrame:
+    with snapshot(scored, columns, rules, partial(list_steps, purse=purse)) as steps:
+        cutoff = find_cutoff(steps, purse) if steps.n_rows else None
+    copy = spare_name(scored, "copy")
+    if cutoff is not None and cutoff.copies:
+        # The budget ends among rows with one tie key: copies of a row, or a repeated id. Only those
+        # are shuffled to number them.
+        marginal = columns["tie"] == cutoff.tie - (1 << 63)
+        number = F.row_number().over(Window.partitionBy(columns["tie"]).orderBy(content_hash(scored)))
+        others = scored.filter(~marginal).withColumn(copy, F.lit(0))
+        scored = others.union(scored.filter(marginal).withColumn(copy, number))
+        columns = {**columns, "copy": F.col(copy)}
+    return scored.withColumn("action", names[_arm_column(columns, purse, cutoff).cast("int")]).drop(copy)

@@ -1,0 +1,84 @@
+"""Whether features predict the arm, which they do not when assignment is random. It needs no Spark."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import pandas as pd
+
+from spark_uplift.evaluation.curves import ratio
+
+CLEAR = 0.001  # A p-value below this, after correcting for all the features, is taken as imbalance.
+_MOST_LEVELS = 50
+_FEWEST_EXPECTED = 10  # Rows of an arm on the rarer side of a contrast, for the normal approximation.
+
+
+def _levels(values: np.ndarray, weight: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each row's code, and contrasts over the codes: one for each of the commonest levels."""
+    codes, _ = pd.factorize(values, sort=True)
+    rank = np.argsort(np.argsort(-np.bincount(codes, weight), kind="stable"))
+    return np.minimum(rank, _MOST_LEVELS)[codes], np.eye(_MOST_LEVELS + 1)
+
+
+def _tenths(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each row's code, and contrasts: one for each tenth and for missing, a slope and a bend."""
+    missing = np.isnan(values)
+    present = np.sort(values[~missing])
+    cuts = np.unique(present[np.arange(1, 10) * len(present) // 10]) if len(present) else present
+    # A value on a cut gets a code of its own, so that a common value does not swallow the rest.
+    codes = np.searchsorted(cuts, values, "left") + np.searchsorted(cuts, values, "right")
+    n_codes = 2 * len(cuts) + 2
+    codes[missing] = n_codes - 1
+    shares = np.bincount(codes, minlength=n_codes)[:-1] / max(len(present), 1)
+    slope = np.append(np.cumsum(shares) - shares / 2 - 0.5, 0)
+    return codes, np.vstack([np.eye(n_codes), slope, slope**2])
+
+
+def _test(codes: np.ndarray, contrasts: np.ndarray, rows: pd.DataFrame, n_arms: int) -> tuple[float, float]:
+    """The largest standardised difference from the control, and a p-value corrected for the contrasts."""
+    cell, shape = rows["arm"].to_numpy() * contrasts.shape[1] + codes, (n_arms, contrasts.shape[1])
+    weight, square = (
+        np.bincount(cell, rows[name], math.prod(shape)).reshape(shape) for name in ("weight", "square")
+    )
+    totals = weight.sum(axis=1, keepdims=True)
+    shares, square = ratio(weight, totals), ratio(square, totals**2)
+    pooled = weight.sum(axis=0) / weight.sum()
+    centred = contrasts - (contrasts @ pooled)[:, None]
+    spread = centred**2 @ pooled
+    inverse_size = square.sum(axis=1, keepdims=True)
+    # The observed variance serves uneven weights; the expected one, a level that an arm happens to lack.
+    variance = np.maximum(square @ (centred**2).T, inverse_size * spread)
+    gaps = (shares[1:] - shares[0]) @ contrasts.T
+    rarer = ratio(spread**2, centred**4 @ pooled)
+    testable = (rarer >= _FEWEST_EXPECTED * np.maximum(inverse_size[1:], inverse_size[0])) & (spread > 1e-12)
+    testable &= (totals[1:] > 0) & (totals[0] > 0)
+    if not testable.any():
+        return 0.0, 1.0
+    z = np.sqrt(ratio(gaps**2, variance[1:] + variance[0])[testable].max())
+    standardised = ratio(gaps, np.sqrt(spread))[testable]
+    return float(np.abs(standardised).max()), min(1.0, testable.sum() * math.erfc(z / math.sqrt(2)))
+
+
+def balance_table(
+    names: Sequence[str], values: Sequence[np.ndarray], rows: pd.DataFrame, n_arms: int
+) -> pd.DataFrame:
+    """One row per feature, the least balanced first. `rows` is as in sampling.Sample."""
+    weight = rows["weight"].to_numpy()
+    tests = [
+        _test(*(_levels(column, weight) if column.dtype == object else _tenths(column)), rows, n_arms)
+        for column in values
+    ]
+    table = pd.DataFrame(tests, pd.Index(names, name="feature"), ["difference", "p_value"])
+    table["p_value"] = (table["p_value"] * len(table)).clip(upper=1.0)
+    table["balanced"] = table["p_value"] >= CLEAR
+    return table.sort_values(["p_value", "difference"], ascending=[True, False])
+
+
+def follows_treatment(values: np.ndarray, rows: pd.DataFrame) -> bool:
+    """Whether a column looks like another outcome, or another name for the arm.
+
+    Such a column is constant within an arm (opened), or on one side of the outcome (spend, where there
+    was no visit).
+    """
+    codes = pd.Series(pd.factorize(values)[0])
+    return any((codes.groupby(rows[by]).nunique() == 1).any() for by in ("arm", "responded"))

@@ -1,0 +1,93 @@
+"""The metrics of `evaluate` as a pyspark.ml Evaluator, for CrossValidator and TrainValidationSplit."""
+
+from typing import Any
+
+from pyspark.ml.evaluation import Evaluator
+from pyspark.ml.param import Param, Params
+from pyspark.ml.util import DefaultParamsReadable, DefaultParamsWritable
+from pyspark.sql import DataFrame
+
+from spark_uplift.errors import InputError, suggestion
+from spark_uplift.evaluation.evaluating import measure, open_study
+from spark_uplift.evaluation.results import whole_percent
+from spark_uplift.evaluation.study import Roles
+
+METRICS = (
+    "qini",
+    "auuc",
+    "qini_area",
+    "uplift_area",
+    "autoc",
+    "criteo_auuc",
+    "uplift_at_k",
+    "response",
+    "mse",
+)
+_ROLES = ("treatment_col", "outcome_col", "control", "id_col", "weight_col", "propensity_col")
+
+
+def _param(name: str, doc: str) -> Param[Any]:
+    return Param(Params._dummy(), name, doc)
+
+
+class UpliftEvaluator(Evaluator, DefaultParamsReadable["UpliftEvaluator"], DefaultParamsWritable):
+    """One figure for a scored experiment. The parameters are `evaluate`'s, and:
+
+    metric: `qini`, `auuc`, `qini_area`, `uplift_area`, `autoc`, `criteo_auuc`; `uplift_at_k`, the effect
+        among the top fraction `k`; `response`, the expected outcome when each row gets its best arm; or
+        `mse` against `true_uplift`, the only one where lower is better.
+    """
+
+    metric = _param("metric", f"One of {', '.join(METRICS)}.")
+    k = _param("k", "The top fraction, for uplift_at_k.")
+    score_col = _param("score_col", "The column where higher means treat first.")
+    treatment_col = _param("treatment_col", "The arm that each row received.")
+    outcome_col = _param("outcome_col", "A binary or continuous outcome; higher is better.")
+    control = _param("control", "The control arm.")
+    id_col = _param("id_col", "The unit that was randomized.")
+    weight_col = _param("weight_col", "Row weights.")
+    propensity_col = _param("propensity_col", "The known probability of the arm that the row received.")
+    feature_cols = _param("feature_cols", "The columns known before the treatment.")
+    adjust = _param("adjust", "Correct for confounding where features predict the arm.")
+
+    def __init__(self, **params: Any) -> None:
+        super().__init__()
+        self._setDefault(metric="qini", k=0.3, score_col="uplift", adjust=True)
+        self.setParams(**params)
+
+    def setParams(self, **params: Any) -> "UpliftEvaluator":
+        known = [param.name for param in self.params]
+        for name in params.keys() - set(known):
+            raise InputError(f"UpliftEvaluator has no parameter {name!r}. {suggestion(name, known)}")
+        self._set(**{name: value for name, value in params.items() if value is not None})
+        self._checked_metric()
+        return self
+
+    def _checked_metric(self) -> str:
+        metric = self.getOrDefault("metric")
+        if metric not in METRICS:
+            raise InputError(f"metric cannot be {metric!r}. {suggestion(str(metric), METRICS)}")
+        whole_percent(self.getOrDefault("k"))
+        return str(metric)
+
+    def isLargerBetter(self) -> bool:
+        return self._checked_metric() != "mse"
+
+    def _evaluate(self, dataset: DataFrame) -> float:
+        metric, values = self._checked_metric(), {p.name: v for p, v in self.extractParamMap().items()}
+        roles = Roles(**{name: values[name] for name in (*_ROLES, "feature_cols") if name in values})
+        study, targeting = open_study(dataset, roles, values["score_col"], 0.95)
+        if metric == "mse":
+            targeting.add_truth()
+            if "truth" not in targeting.columns:
+                raise InputError(
+                    "The metric mse needs the true effects, in true_uplift or true_uplift_<arm>."
+                )
+        adjust = values["adjust"] and metric != "mse" and not study.roles.propensity_col
+        balance = study.balance(study.sample(study.roles.feature_cols)) if adjust else None
+        _, measures = measure(study, targeting, balance, adjust)
+        if metric == "uplift_at_k":
+            return float(measures.curve().at[whole_percent(values["k"]), "effect"])
+        if metric == "response":
+            return float(measures.policies().at["model", "response"])
+        return measures.true_error()["mse"] if metric == "mse" else float(measures.areas[metric].value)

@@ -1,0 +1,205 @@
+"""From the counts of an evaluation to its tables, with intervals. It needs no Spark."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+
+import numpy as np
+import pandas as pd
+
+from spark_uplift.evaluation import curves
+from spark_uplift.evaluation.counting import Counts
+from spark_uplift.evaluation.curves import ALL, PERCENTS, ratio
+from spark_uplift.evaluation.passes import Summary
+from spark_uplift.evaluation.score_bins import nearest_firsts
+from spark_uplift.evaluation.tallies import (
+    Confidence,
+    Estimate,
+    Figure,
+    Statistics,
+    figures,
+    variance_of_difference,
+)
+
+_ROUNDING = 1e-10  # A smaller area, relative to the outcome's spread, is rounding error.
+_FEWEST_ROWS = 2  # Of each side, for a group to have an effect with a variance.
+_FEWEST_FOR_VERDICT = 10
+
+
+def _joined(tally: Summary, firsts: np.ndarray) -> Summary:
+    return {name: np.add.reduceat(part, firsts, axis=int(name == "by_group")) for name, part in tally.items()}
+
+
+def _firsts_with_both_sides(sides: np.ndarray, firsts: np.ndarray) -> np.ndarray:
+    """Drop the boundaries that would leave a group without treated or control rows."""
+    above = np.concatenate([[[0, 0]], np.cumsum(sides, axis=0)])
+    kept = [0]
+    for first in firsts[1:]:
+        if min(*(above[first] - above[kept[-1]]), *(above[-1] - above[first])) >= _FEWEST_ROWS:
+            kept.append(first)
+    return np.array(kept)
+
+
+@dataclass(frozen=True)
+class Measures:
+    counts: Counts
+    arms: Sequence[str]
+    level: float
+
+    @property
+    def confidence(self) -> Confidence:
+        return Confidence(self.level, self.counts.survey.n_units)
+
+    @property
+    def total_weight(self) -> float:
+        return float(self.counts.survey.weight.sum())
+
+    def _ranked(self, name: str, statistics: Statistics) -> dict[str, Figure]:
+        return figures(statistics, self.counts.found[name]["coarse"], self.counts.found[name]["fine"])
+
+    def _areas(self, name: str) -> dict[str, Figure]:
+        return self._ranked(name, partial(curves.areas, binary=self.counts.survey.binary))
+
+    @cached_property
+    def areas(self) -> dict[str, Figure]:
+        return self._areas("score")
+
+    def metrics(self) -> pd.DataFrame:
+        rows = [self.confidence.estimate(area.value, area.variance()) for area in self.areas.values()]
+        return pd.DataFrame(rows, pd.Index(list(self.areas), name="metric"), Estimate._fields)
+
+    def is_too_small(self) -> bool:
+        """Whether a normal interval has too little to stand on."""
+        sides = self.counts.found["described"][:, :2].sum(axis=0)
+        return bool(min(*sides, self.counts.survey.n_units) < _FEWEST_FOR_VERDICT)
+
+    def beats_random(self) -> bool:
+        if self.is_too_small() or len(self.counts.rankings["score"].fine.rows) == 1:
+            return False
+        qini, area = self.areas["qini"], self.areas["qini_area"].value
+        sums = self.counts.found["score"]["fine"]
+        size = np.abs(sums[:, 2::2]).sum() / self.total_weight + abs(self.counts.survey.centre) * 1e-5
+        return bool(area > _ROUNDING * size and qini.value > self.confidence.margin(qini.variance()))
+
+    def score_balance(self) -> float:
+        """A p-value for "the score does not predict the arm", with Bonferroni's correction."""
+        if self.is_too_small():
+            return 1.0
+        gap = self._ranked("score", curves.imbalance)["gap"]
+        variance = np.where(np.abs(gap.value) > _ROUNDING, np.maximum(gap.variance(), _ROUNDING**4), 0)
+        freedom = self.counts.survey.n_units - 2
+        squared = ratio(gap.value**2, variance).max() * freedom / (freedom + 2)
+        normal = math.sqrt(
+            (freedom - 0.5) * math.log1p(squared / freedom)
+        )  # Student's t as a normal deviate.
+        return min(1.0, len(gap.value) * math.erfc(normal / math.sqrt(2)))
+
+    def qini_error_bound(self) -> float:
+        found = self.counts.found
+        if "sizes" not in found:
+            return 0.0
+        pooled, largest = self.counts.rankings["score"].fine.pooled, found["outcome"]["highest"]
+        return curves.pooling_bound(
+            found["score"]["fine"], found["sizes"], pooled, largest, self.counts.survey.binary
+        )
+
+    def arm_table(self) -> pd.DataFrame:
+        survey, found = self.counts.survey, figures(curves.arm_means, self.counts.found["arms", "outcome"])
+        table = {
+            "rows": survey.rows,
+            "share": survey.rows / survey.rows.sum(),
+            "events": survey.events,
+            "mean": found["mean"].value + survey.centre,
+            **self.confidence.columns("effect", found["effect"]),
+        }
+        return pd.DataFrame(table, pd.Index(self.arms, name="arm"))
+
+    def curve(self, name: str = "score") -> pd.DataFrame:
+        table = {"fraction": PERCENTS}
+        for statistic, figure in self._ranked(name, curves.curves).items():
+            table |= self.confidence.columns(
+                statistic, figure, self.counts.survey.centre * (statistic == "response")
+            )
+        return pd.DataFrame(table)
+
+    def _groups(self, tally: Summary, described: np.ndarray) -> pd.DataFrame:
+        weight = tally["sums"][:, ALL]
+        effect = figures(curves.group_effects, tally)["effect"]
+        table = pd.DataFrame(
+            {
+                "share": weight / weight.sum(),
+                "treated_rows": described[:, 0].astype(np.int64),
+                "control_rows": described[:, 1].astype(np.int64),
+                "predicted": ratio(described[:, 2], weight),
+                **self.confidence.columns("observed", effect),
+            }
+        )
+        # Several groups are read at once, so naming one as helped or harmed takes a wider margin.
+        margin = self.confidence.margin(effect.variance(), (1 - self.level) / 2 / np.count_nonzero(weight))
+        clear = (np.abs(effect.value) > margin) & (margin > 0)
+        clear &= described[:, :2].min(axis=1) >= _FEWEST_FOR_VERDICT
+        table["finding"] = np.where(clear, np.where(effect.value > 0, "helped", "harmed"), "unclear")
+        return table
+
+    def deciles(self) -> pd.DataFrame:
+        """Tenths of the ranking. Ties stay whole, and a tenth that lacks a side joins its neighbour."""
+        tally, described = self.counts.found["score"]["coarse"], self.counts.found["described"]
+        firsts = nearest_firsts(tally["sums"][:, ALL], np.arange(1, 10) / 10)
+        firsts = _firsts_with_both_sides(described[:, :2], firsts)
+        table = self._groups(_joined(tally, firsts), np.add.reduceat(described, firsts))
+        table.insert(0, "end", table["share"].cumsum())
+        table.insert(0, "start", table["end"].shift(fill_value=0.0))
+        return table
+
+    def segments(self, described: pd.DataFrame) -> pd.DataFrame:
+        """The observed effect in each described segment, the most promising first."""
+        table = self._groups(self.counts.found["segments"], self.counts.found["segments_described"])
+        lacking = table[["treated_rows", "control_rows"]].min(axis=1) < _FEWEST_ROWS
+        table.loc[lacking, ["observed", "observed_lower", "observed_upper"]] = np.nan
+        return described.join(table).sort_values("predicted", ascending=False, ignore_index=True)
+
+    def _policy_columns(self, outcome: str, name: str, scale: float) -> pd.DataFrame:
+        """One row for nobody, for everybody under each treatment, for the policy and for its random twin."""
+        everybody = figures(curves.arm_means, self.counts.found["arms", outcome])["effect"]
+        policy = figures(curves.policy_values, self.counts.found["policy", outcome])["gain"]
+        parts = [pd.DataFrame(self.confidence.columns(name, figure)) for figure in (everybody, policy)]
+        return pd.concat(parts, ignore_index=True) * scale
+
+    def policies(self) -> pd.DataFrame:
+        found, centre = self.counts.found, self.counts.survey.centre
+        responses = (
+            figures(curves.arm_means, found["arms", "outcome"])["mean"],
+            figures(curves.policy_values, found["policy", "outcome"])["response"],
+        )
+        parts = [pd.DataFrame(self.confidence.columns("response", figure, centre)) for figure in responses]
+        table = pd.concat(parts, ignore_index=True).join(self._policy_columns("outcome", "gain", 1.0))
+        if ("policy", "money") in found:
+            table = table.join(self._policy_columns("money", "profit", self.total_weight))
+        treated = found["policy", "outcome"]["sums"][0, ALL] / self.total_weight
+        table.insert(0, "treated", [0.0, *[1.0] * (len(self.arms) - 1), treated, treated])
+        names = ["nobody", *(f"everybody: {arm}" for arm in self.arms[1:]), "model", "random"]
+        return table.set_index(pd.Index(names, name="policy"))
+
+    def profit(self) -> pd.DataFrame:
+        """Profit on all these rows, spending down the ranking by net gain per unit of cost."""
+        gain = self._ranked("yield", curves.curves)["uplift"]
+        table = pd.DataFrame(self.confidence.columns("profit", gain)) * self.total_weight
+        table.insert(0, "budget", curves.top_fractions(self.counts.found["yield"]["spend"], PERCENTS)[1])
+        table.insert(0, "fraction", PERCENTS)
+        return table
+
+    def comparison(self) -> pd.DataFrame:
+        """Each area of the score less the rival's. The interval is paired: both saw the same rows."""
+        rows = {}
+        for name, theirs in self._areas("rival").items():
+            ours = self.areas[name]
+            variance = variance_of_difference(ours, theirs, self.counts.found.get("crossed"))
+            difference = self.confidence.estimate(ours.value - theirs.value, variance)
+            rows[name] = (float(ours.value), float(theirs.value), *difference)
+        columns = ["score", "rival", "difference", "lower", "upper"]
+        return pd.DataFrame(list(rows.values()), pd.Index(list(rows), name="metric"), columns)
+
+    def true_error(self) -> dict[str, float]:
+        bias, mse = (self.counts.found["error"] / self.total_weight).tolist()
+        return {"mse": mse, "rmse": math.sqrt(mse), "bias": bias}

@@ -1,0 +1,150 @@
+"""What `check_experiment` and `evaluate` return: plain numbers and pandas frames, which outlive the session."""
+
+import json
+import os
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import pandas as pd
+
+from spark_uplift.display import findings
+from spark_uplift.errors import InputError
+from spark_uplift.evaluation.tallies import Estimate
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+class Ids(NamedTuple):
+    distinct: int
+    repeated: int
+    in_several_arms: int
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, pd.DataFrame):
+        table = value.reset_index(drop=value.index.name is None).astype(object)
+        return json.loads(json.dumps(table.where(table.notna(), None).to_dict("records")))
+    if isinstance(value, ExperimentCheck):
+        return value.to_dict()
+    return value._asdict() if isinstance(value, Ids) else value
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class ExperimentCheck:
+    """`arms` has each arm's rows, events, mean and effect over the control, with an interval."""
+
+    outcome: str
+    binary: bool
+    level: float
+    arms: pd.DataFrame
+    balance: pd.DataFrame | None
+    ids: Ids | None
+    adjusted: bool
+    notes: list[str]
+
+    @property
+    def balanced(self) -> bool | None:
+        """Whether no feature predicts the arm. None if no feature was given."""
+        return None if self.balance is None else bool(self.balance["balanced"].all())
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"balanced": self.balanced} | {f.name: _plain(getattr(self, f.name)) for f in fields(self)}
+
+    def __repr__(self) -> str:
+        return findings.experiment_text(self)
+
+    def _repr_html_(self) -> str:
+        from spark_uplift.display.report import experiment_html
+
+        return experiment_html(self)
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Evaluation:
+    """How a score did. docs/evaluation.md describes each table."""
+
+    beats_random: bool
+    doubt: str | None  # Why no verdict could be given.
+    on_training_rows: bool
+    experiment: ExperimentCheck
+    score: str
+    rival: str | None
+    metrics: pd.DataFrame
+    curve: pd.DataFrame
+    rival_curve: pd.DataFrame | None
+    deciles: pd.DataFrame
+    policies: pd.DataFrame
+    segments: pd.DataFrame | None
+    profit: pd.DataFrame | None
+    comparison: pd.DataFrame | None
+    true_error: dict[str, float] | None
+    qini_error_bound: float
+    notes: list[str]
+
+    @property
+    def verdict(self) -> str:
+        return findings.verdict(self)
+
+    @property
+    def qini(self) -> float:
+        """The Qini area: over the perfect ranking's for a binary outcome, else in the outcome's units."""
+        return float(self.metrics.at["qini", "value"])
+
+    @property
+    def qini_interval(self) -> tuple[float, float]:
+        return float(self.metrics.at["qini", "lower"]), float(self.metrics.at["qini", "upper"])
+
+    @property
+    def auuc(self) -> float:
+        """The uplift curve's area, scaled as `qini` is."""
+        return float(self.metrics.at["auuc", "value"])
+
+    @property
+    def autoc(self) -> float:
+        return float(self.metrics.at["autoc", "value"])
+
+    @property
+    def criteo_auuc(self) -> float:
+        return float(self.metrics.at["criteo_auuc", "value"])
+
+    def uplift_at(self, k: float) -> Estimate:
+        """The average effect among the top fraction `k` of the rows."""
+        return Estimate(
+            *self.curve.loc[whole_percent(k), ["effect", "effect_lower", "effect_upper"]].tolist()
+        )
+
+    def plot(self, kind: str = "uplift") -> "Figure":
+        """A matplotlib figure: `uplift`, `qini`, `response`, `deciles`, `segments` or `profit`."""
+        from spark_uplift.display.charts import plot_evaluation
+
+        return plot_evaluation(self, kind)
+
+    def to_html(self, path: str | os.PathLike[str] | None = None, title: str | None = None) -> str:
+        """The report, as one page that needs no other file. It is also written to `path`, if given."""
+        from spark_uplift.display.report import report_html
+
+        page = report_html(self, title)
+        if path is not None:
+            Path(path).write_text(page, encoding="utf-8")
+        return page
+
+    def to_dict(self) -> dict[str, Any]:
+        """Everything, in types that JSON can hold."""
+        headline = {"verdict": self.verdict, "qini": self.qini}
+        return headline | {f.name: _plain(getattr(self, f.name)) for f in fields(self)}
+
+    def __repr__(self) -> str:
+        return findings.evaluation_text(self)
+
+    def _repr_html_(self) -> str:
+        from spark_uplift.display.report import evaluation_html
+
+        return evaluation_html(self)
+
+
+def whole_percent(k: float) -> int:
+    if not 0 < k <= 1 or abs(100 * k - round(100 * k)) > 1e-9:
+        raise InputError(f"k must be a fraction in whole percents, such as 0.3, not {k!r}.")
+    return round(100 * k)

@@ -1,0 +1,107 @@
+"""Cutting a ranking into bins that never split a tie and do not depend on the order of the rows."""
+
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from spark_uplift.evaluation.passes import Block, LocalRows, Rows, Summary
+
+LAST_KEY = np.iinfo(np.uint64).max
+BIN_SHARE = 1 / 8192  # On the cluster, a bin holds one distinct score or at most this share of the rows.
+_FEW_BINS = 16_384
+
+
+def _flip_positives(bits: np.ndarray) -> np.ndarray:
+    return bits ^ (~(bits >> 63) & np.iinfo(np.int64).max)
+
+
+def rank_keys(scores: np.ndarray) -> np.ndarray:
+    """uint64 keys that ascend as the scores descend."""
+    scores = np.asarray(scores, np.float64) + 0.0  # Adding zero turns -0.0 into 0.0.
+    return _flip_positives(scores.view(np.int64)).view(np.uint64)
+
+
+def scores_of(keys: np.ndarray) -> np.ndarray:
+    return _flip_positives(keys.view(np.int64)).view(np.float64)
+
+
+@dataclass(frozen=True)
+class Bins:
+    """Consecutive ranges of rank keys, best scores first. None is empty."""
+
+    starts: np.ndarray
+    rows: np.ndarray
+    pooled: np.ndarray  # Whether the bin holds more than one distinct score.
+
+    def index(self, keys: np.ndarray) -> np.ndarray:
+        return np.searchsorted(self.starts[1:], keys, side="right")
+
+    def joined(self, firsts: np.ndarray) -> "Bins":
+        """Wider bins, each beginning at one of `firsts`."""
+        several = np.diff(firsts, append=len(self.rows)) > 1
+        return Bins(self.starts[firsts], np.add.reduceat(self.rows, firsts), self.pooled[firsts] | several)
+
+
+def _census(block: Block, name: str, starts: np.ndarray) -> Summary:
+    keys = np.sort(block[name])
+    begin = np.searchsorted(keys, starts)
+    rows = np.diff(begin, append=len(keys))
+    lowest, highest = np.full(len(starts), LAST_KEY, np.uint64), np.zeros(len(starts), np.uint64)
+    lowest[rows > 0], highest[rows > 0] = keys[begin[rows > 0]], keys[(begin + rows - 1)[rows > 0]]
+    return {"rows": rows, "lowest": lowest, "highest": highest}
+
+
+def _even_cuts(lowest: int, highest: int, parts: int) -> np.ndarray:
+    step = (highest - lowest) // parts + 1
+    return np.uint64(lowest) + np.uint64(step) * np.arange(1, (highest - lowest) // step + 1, dtype=np.uint64)
+
+
+def _firsts_of_runs(rows: np.ndarray, limit: int) -> np.ndarray:
+    firsts, held = [], limit
+    for i, count in enumerate(rows.tolist()):
+        held += count
+        if held > limit:
+            firsts.append(i)
+            held = count
+    return np.array(firsts)
+
+
+def fine_bins(rows: Rows, name: str) -> Bins:
+    """One bin per distinct key on the driver. On the cluster, crowded bins are cut until none is left."""
+    if isinstance(rows, LocalRows):
+        starts, counts = np.unique(rows.block[name], return_counts=True)
+        return Bins(starts, counts, np.zeros(len(starts), bool))
+    limit = max(1, int(rows.n_rows * BIN_SHARE))
+    starts = np.arange(1 << 16, dtype=np.uint64) << np.uint64(48)
+    while True:
+        found = rows.summarise(partial(_census, name=name, starts=starts))
+        counts, lowest, highest = (found[key][found["rows"] > 0] for key in ("rows", "lowest", "highest"))
+        crowded = np.flatnonzero((counts > limit) & (lowest < highest))
+        if not len(crowded):
+            bins = Bins(lowest, counts, lowest < highest)
+            return bins if len(counts) <= _FEW_BINS else bins.joined(_firsts_of_runs(counts, limit))
+        parts = np.maximum(4 * counts[crowded] // limit, (1 << 15) // len(crowded))
+        cuts = map(_even_cuts, lowest[crowded].tolist(), highest[crowded].tolist(), parts.tolist())
+        starts = np.sort(np.concatenate([lowest, *cuts]))
+
+
+def nearest_firsts(rows: np.ndarray, fractions: np.ndarray) -> np.ndarray:
+    """Zero, and the bins whose beginnings lie nearest to these fractions of the rows."""
+    middles = np.cumsum(rows) - rows / 2
+    firsts = np.searchsorted(middles, fractions * rows.sum())
+    return np.union1d([0], firsts[firsts < len(rows)])
+
+
+def coarse_firsts(fine: Bins, smallest_arm: int) -> np.ndarray:
+    """Where to join fine bins into about a hundred, on which variances are found.
+
+    Each should hold some rows of every arm. Large ties stay apart, and the top is cut finer, since
+    AUTOC weighs it most.
+    """
+    n_bins = 10 * int(np.clip(smallest_arm // 200, 1, 10))
+    fractions = np.arange(1, n_bins) / n_bins
+    top = 0.5 ** np.arange(1, 5) / n_bins
+    firsts = nearest_firsts(fine.rows, np.concatenate([top[top * smallest_arm >= 10], fractions]))
+    large = np.flatnonzero(fine.rows * n_bins >= fine.rows.sum())
+    return np.union1d(firsts, np.concatenate([large, large[large + 1 < len(fine.rows)] + 1]))

@@ -1,0 +1,126 @@
+"""A checked experiment in a Spark frame, and the steps that `check_experiment` and `evaluate` share."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+import pandas as pd
+from pyspark.sql import Column, DataFrame
+from pyspark.sql import functions as F
+
+from spark_uplift.core.settings import Settings
+from spark_uplift.errors import InputError, listing
+from spark_uplift.evaluation.balance import CLEAR, balance_table
+from spark_uplift.evaluation.counting import count, prepare
+from spark_uplift.evaluation.measuring import Measures
+from spark_uplift.evaluation.sampling import Sample, draw_sample, read_features
+from spark_uplift.evaluation.snapshot import Rule, snapshot
+from spark_uplift.evaluation.tallies import N_GROUPS
+from spark_uplift.spark.columns import id_hash
+from spark_uplift.spark.experiment import Experiment, scan_experiment
+
+SUSPECT = 0.01  # A p-value for balance below this is worth the cost of fitting an adjustment.
+_CHANGED = "Its source is not deterministic, or was written to meanwhile. Save it, and use the saved copy."
+
+
+@dataclass(frozen=True, kw_only=True)
+class Roles:
+    """Which column is which."""
+
+    treatment_col: str = ""
+    outcome_col: str = ""
+    control: Any = None
+    id_col: str | None = None
+    weight_col: str | None = None
+    propensity_col: str | None = None
+    feature_cols: Sequence[str] = ()
+    categorical_cols: Sequence[str] = ()
+
+    def settings(self) -> Settings:
+        """These roles, checked as an estimator would check them."""
+        return Settings(**vars(self))
+
+
+@dataclass(frozen=True)
+class Study:
+    df: DataFrame
+    roles: Roles
+    experiment: Experiment
+    level: float
+    adjustment: dict[str, Column] = field(default_factory=dict)  # `propensity` and `baseline`
+    notes: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, df: DataFrame, roles: Roles, level: float) -> "Study":
+        if roles.feature_cols:
+            roles.settings()
+        if roles.treatment_col.casefold() == roles.outcome_col.casefold():
+            raise InputError(f"{roles.outcome_col!r} is both treatment_col and outcome_col. Change one.")
+        experiment = scan_experiment(
+            df,
+            roles.treatment_col,
+            roles.outcome_col,
+            roles.control,
+            weight_col=roles.weight_col,
+            propensity_col=roles.propensity_col,
+            id_col=roles.id_col,
+        )
+        return cls(df, roles, experiment, level)
+
+    @cached_property
+    def unit(self) -> Column | None:
+        return None if self.roles.id_col is None else id_hash(self.df, self.roles.id_col)
+
+    def sample(self, names: Sequence[str], averaged: dict[str, Column] | None = None) -> Sample | None:
+        features = read_features(self.df, names, self.roles.categorical_cols)
+        return draw_sample(self.df, self.experiment, features, self.unit, averaged) if features else None
+
+    def balance(self, sample: Sample | None) -> pd.DataFrame | None:
+        if sample is None:
+            return None
+        names = [feature.name for feature in sample.features]
+        return balance_table(names, sample.values, sample.rows, len(self.experiment.arms))
+
+    def adjusted(self, p_value: float, cause: str) -> "Study":
+        """This study with doubly robust outcomes, if `cause` predicts the arm with such a p-value."""
+        if p_value >= SUSPECT or self.adjustment or self.roles.propensity_col or not self.roles.feature_cols:
+            return self
+        from spark_uplift.spark.adjusting import adjustment_columns  # A clean experiment never loads it.
+
+        fitted = adjustment_columns(self.df, self.roles.settings())
+        if not fitted.confounded and p_value >= CLEAR:
+            return self
+        note = (
+            f"Assignment was not random: it follows {cause}. The figures are adjusted for the features, "
+            "and hold only if nothing else drove both the arm and the outcome."
+        )
+        adjustment = {"propensity": fitted.propensity, "baseline": fitted.baseline}
+        return replace(self, adjustment=adjustment, notes=(*self.notes, note, *fitted.notes))
+
+    def adjusted_for(self, balance: pd.DataFrame | None) -> "Study":
+        if balance is None:
+            return self
+        return self.adjusted(
+            balance["p_value"].min(), listing(balance.index[balance["p_value"] < SUSPECT], 5)
+        )
+
+    def measure(self, columns: dict[str, Column], rules: list[Rule]) -> Measures:
+        """Count the rows, with further columns as counting.py names them."""
+        experiment = self.experiment
+        known = {
+            "arm": experiment.arm.cast("byte"),
+            "outcome": experiment.outcome.cast("byte") if experiment.binary else experiment.outcome,
+            "weight": experiment.weight,
+            "propensity": experiment.propensity,
+            "group": None if self.unit is None else F.pmod(self.unit, F.lit(N_GROUPS)).cast("short"),
+        }
+        columns = {name: column for name, column in known.items() if column is not None} | columns
+        unchanged = (experiment.arm >= 0) & (F.abs(experiment.outcome) < float("inf"))
+        rules = [*rules, Rule(unchanged, "The input changed between two reads,", _CHANGED)]
+        with snapshot(self.df, columns | self.adjustment, rules, prepare) as rows:
+            if rows.n_rows != experiment.n_rows:
+                raise InputError(
+                    f"The input had {experiment.n_rows:,} rows, and then {rows.n_rows:,}. {_CHANGED}"
+                )
+            return Measures(count(rows, len(experiment.arms), experiment.binary), experiment.arms, self.level)

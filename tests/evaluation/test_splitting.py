@@ -1,0 +1,39 @@
+import pytest
+from pyspark.sql import functions as F
+
+from spark_uplift import InputError, train_test_split
+
+
+def counts(df, *names):
+    return {tuple(row[:-1]): row[-1] for row in df.groupBy(*names).count().collect()}
+
+
+def test_copies_of_a_row_are_split_independently_whatever_the_partitions(spark):
+    rows = spark.range(12_000).select(
+        (F.col("id") % 3).alias("x"),
+        (F.col("id") % 2).alias("in_test"),
+        F.create_map(F.lit("k"), F.lit(1.0)).alias("a.map"),
+    )
+    train, test = train_test_split(rows, 0.25)
+    assert test.schema == rows.schema
+    in_train, in_test = counts(train, "x", "in_test"), counts(test, "x", "in_test")
+    assert len(in_test) == 6
+    assert all(430 < n < 570 and in_train[cell] + n == 2000 for cell, n in in_test.items())
+    assert counts(train_test_split(rows.repartition(3), 0.25)[1], "x", "in_test") == in_test
+
+
+def test_an_id_stays_on_one_side_that_only_the_seed_changes(spark):
+    rows = spark.range(3000).select((F.col("id") % 1000).alias("person"))
+    held_out = counts(train_test_split(rows, 0.3, "person")[1], "person")
+    assert set(held_out.values()) == {3} and 250 < len(held_out) < 350
+    fewer = counts(train_test_split(rows.filter("person < 500"), 0.3, "person")[1], "person")
+    assert set(fewer) == {key for key in held_out if key[0] < 500}
+    assert counts(train_test_split(rows, 0.3, "person", seed=1)[1], "person") != held_out
+
+
+def test_bad_input_is_named(spark):
+    rows = spark.range(10).selectExpr("nullif(id, 3) AS person")
+    with pytest.raises(InputError, match="between 0 and 1"):
+        train_test_split(rows, 30)
+    with pytest.raises(InputError, match="'person' is null in 1 of 10 rows"):
+        train_test_split(rows, 0.3, "person")
