@@ -49,6 +49,16 @@ class _UpliftModel(Model, SettingsParams, MLReadable, MLWritable):
         """The columns that `transform` adds, for a pandas frame, with no Spark session."""
         return self.local.predict(frame, self._interval())
 
+    def explain(self, df: Any) -> Any:
+        """A Spark or pandas frame with `uplift_base` and each feature's `contributions`: they sum to `uplift`."""
+        from spark_uplift.spark.explaining import explain
+
+        return self.local.explain(df) if hasattr(df, "iloc") else explain(df, self.local)
+
+    def to_sql(self, table: str, dialect: str = "spark") -> str:
+        """A SELECT that scores `table`, in spark, duckdb, postgres, bigquery or snowflake SQL."""
+        return self.local.to_sql(table, dialect, self._interval())
+
     @property
     def arms(self) -> tuple[str, ...]:
         """The control, and then the treatments."""

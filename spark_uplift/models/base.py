@@ -126,6 +126,18 @@ class Model(ABC):
             scores[name] = _as_dicts(arms, scores[name])
         return pd.DataFrame(scores, index=frame.index, copy=False)
 
+    def explain(self, frame: "pd.DataFrame") -> "pd.DataFrame":
+        """A pandas frame with `uplift_base` and each feature's `contributions`, which sum to `uplift`."""
+        from spark_uplift.models.explaining import explain_frame
+
+        return explain_frame(self, frame)
+
+    def to_sql(self, table: str, dialect: str = "spark", interval: float | None = None) -> str:
+        """A SELECT that scores `table`, in spark, duckdb, postgres, bigquery or snowflake SQL."""
+        from spark_uplift.sql.query import to_sql
+
+        return to_sql(self, table, dialect, interval or self.interval)
+
     def summary(self) -> dict[str, Any]:
         """The main facts, fit for JSON."""
         return {

@@ -1,0 +1,152 @@
+"""Trees as constant arrays that one short expression walks.
+
+Spark and PostgreSQL compile expressions to machine code, and choke on thousands of branches. Here the
+model is data, so what they compile is the same size for any model.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import ClassVar
+
+import numpy as np
+
+from spark_uplift.core.features import Feature
+from spark_uplift.core.layout import N_BINS
+from spark_uplift.core.trees import Ensemble, Trees
+from spark_uplift.sql.cases import value_name
+from spark_uplift.sql.dialects import Dialect
+
+
+def _listed(values: np.ndarray) -> str:
+    return ",".join(map(repr, values.tolist()))
+
+
+class Walker(ABC):
+    """A row has two slots for each used feature: its bin, and its bin less one, with missing as 255."""
+
+    level_bit: ClassVar[str]  # Bit {bin} of the set of levels whose 32-bit words begin at {first}.
+
+    def __init__(self, dialect: Dialect, features: Sequence[Feature], used: np.ndarray) -> None:
+        self.dialect, self._features, self._used = dialect, features, used
+
+    @abstractmethod
+    def array(self, values: np.ndarray) -> str:
+        """A constant whose first index is 0."""
+
+    @abstractmethod
+    def _bin(self, x: str, cuts: str, categorical: bool) -> str:
+        """The bin of a value that is not missing."""
+
+    @abstractmethod
+    def _slots(self, bins: str) -> str: ...
+
+    @abstractmethod
+    def leaves(self, trees: Trees, slots: str) -> str:
+        """An array of the row's leaf numbers."""
+
+    @abstractmethod
+    def sums(self, ensemble: Ensemble, leaves: str) -> list[str]: ...
+
+    def slots(self) -> str:
+        bins = []
+        for index in self._used:
+            feature, x = self._features[index], value_name(index)
+            cuts = ", ".join(map(self.dialect.literal, feature.cuts))
+            present = self._bin(x, cuts, feature.categorical) if cuts else "1"
+            bins.append(f"CASE WHEN {x} IS NULL THEN 0 ELSE {present} END")
+        return self._slots(",\n    ".join(bins or ["0"]))
+
+    def _left(self, trees: Trees) -> str:
+        """A leaf is its own left child."""
+        return self.array(np.where(trees.is_leaf, np.arange(len(trees.nodes)), trees.left))
+
+    def _goes_right(self, trees: Trees, slots: str) -> str:
+        """1 or 0, at the node `node`."""
+        nodes = trees.nodes
+        slot = np.searchsorted(self._used, nodes["feature"]) + self.dialect.first_index
+        shifted = self.array(
+            np.where(trees.is_leaf, slot.min(), slot + len(self._used) * nodes["shift"].astype(int))
+        )
+        above = f"CAST({slots}[{shifted}[node]] > {self.array(nodes['threshold'])}[node] AS INTEGER)"
+        if len(trees.level_sets) == 1:
+            return above
+        words, which = np.unique(trees.level_sets, axis=0, return_inverse=True)
+        listed = self.level_bit.format(
+            words=self.array(words.view("<i4").ravel()),
+            first=f"{self.array(which.ravel()[nodes['levels']] * (N_BINS // 32))}[node]",
+            bin=f"{slots}[{self.array(np.where(trees.is_leaf, slot.min(), slot))}[node]]",
+        )
+        return f"({above} | {listed})"
+
+
+class SparkWalker(Walker):
+    level_bit = "getbit({words}[{first} + shiftright({bin}, 5)], {bin} & 31)"
+
+    def array(self, values: np.ndarray) -> str:
+        # One string is far quicker to parse than a call with an argument for each value.
+        kind = "DOUBLE" if values.dtype.kind == "f" else "INT"
+        return f"CAST(split('{_listed(values)}', ',') AS ARRAY<{kind}>)"
+
+    def _bin(self, x: str, cuts: str, categorical: bool) -> str:
+        if categorical:
+            return f"1 + int(array_position(array({cuts}), {x}))"
+        return f"1 + size(filter(array({cuts}), cut -> cut < {x}))"
+
+    def _slots(self, bins: str) -> str:
+        return self._bound(f"array({bins})", "bins", "bins || transform(bins, bin -> (bin + 255) % 256)")
+
+    @staticmethod
+    def _bound(value: str, name: str, body: str) -> str:
+        """`body` with `value` worked out once. Spark would move a column's expression into the loop."""
+        return f"transform(array({value}), {name} -> {body})[0]"
+
+    def leaves(self, trees: Trees, slots: str) -> str:
+        step = f"(node, step) -> {self._left(trees)}[node] + {self._goes_right(trees, 'slots')}"
+        walk = f"aggregate(array_repeat(0, {self.array(trees.router.depth)}[tree]), root, {step})"
+        leaf = f"{self.array(trees.leaf_number * trees.is_leaf)}[{walk}]"
+        return self._bound(
+            slots, "slots", f"transform({self.array(trees.start[:-1])}, (root, tree) -> {leaf})"
+        )
+
+    def sums(self, ensemble: Ensemble, leaves: str) -> list[str]:
+        return [
+            f"aggregate({leaves}, 0e0, (total, leaf) -> total + {self.array(values)}[leaf])"
+            for values in ensemble.values.T
+        ]
+
+
+class PostgresWalker(Walker):
+    level_bit = "({words}[{first} + {bin} / 32] >> ({bin} & 31) & 1)"
+
+    def array(self, values: np.ndarray) -> str:
+        kind = "float8" if values.dtype.kind == "f" else "int"
+        return f"('[0:{len(values) - 1}]={{{_listed(values)}}}'::{kind}[])"
+
+    def _bin(self, x: str, cuts: str, categorical: bool) -> str:
+        if categorical:
+            levels = f"unnest(ARRAY[{cuts}]) WITH ORDINALITY AS levels (level, place)"
+            return f"1 + coalesce((SELECT place::int FROM {levels} WHERE level = {x}), 0)"
+        return (
+            f"1 + (SELECT count(*)::int FROM (SELECT unnest(ARRAY[{cuts}]) AS cut) AS cuts WHERE cut < {x})"
+        )
+
+    def _slots(self, bins: str) -> str:
+        shifted = "ARRAY(SELECT (unnest(bins) + 255) % 256)"
+        return f"(SELECT bins || {shifted} FROM (SELECT ARRAY[{bins}] AS bins OFFSET 0) AS binned)"
+
+    def leaves(self, trees: Trees, slots: str) -> str:
+        number = self.array(np.where(trees.is_leaf, trees.leaf_number.astype(int), -1))
+        return (
+            f"ARRAY(WITH RECURSIVE walk (node, leaf) AS (SELECT unnest({self.array(trees.start[:-1])}), -1"
+            f" UNION ALL SELECT {self._left(trees)}[node] + {self._goes_right(trees, slots)}, {number}[node]"
+            " FROM walk WHERE leaf < 0) SELECT leaf FROM walk WHERE leaf >= 0)"
+        )
+
+    def sums(self, ensemble: Ensemble, leaves: str) -> list[str]:
+        return [
+            f"(SELECT sum({self.array(values)}[leaf]) FROM (SELECT unnest({leaves}) AS leaf) AS reached)"
+            for values in ensemble.values.T
+        ]
+
+
+WALKERS: dict[str, type[Walker]] = {"spark": SparkWalker, "postgres": PostgresWalker}
