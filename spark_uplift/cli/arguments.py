@@ -1,6 +1,7 @@
 """From a command's flags and config file to its `args`."""
 
 import argparse
+import os
 import tomllib
 from collections.abc import Iterable
 from itertools import groupby
@@ -170,7 +171,7 @@ def _convert(kind: type, raw: Any) -> Any:
     if kind is str:
         if not isinstance(raw, str):
             raise TypeError
-        return raw
+        return os.path.expanduser(raw) if raw.startswith("~/") else raw
     text = str(raw)
     if kind is bool:
         return _TRUTH[text.lower()]

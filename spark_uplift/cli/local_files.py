@@ -14,7 +14,7 @@ def local_path(location: str) -> Path | None:
     """The path on this machine, or None for a URL, a table or a database."""
     if location.startswith("file:"):
         return Path("/" + location.removeprefix("file:").lstrip("/"))
-    return None if len(urlsplit(location).scheme) > 1 else Path(location).expanduser()
+    return None if len(urlsplit(location).scheme) > 1 else Path(location)
 
 
 def refuse_existing(location: str, args: Namespace) -> None:

@@ -1,5 +1,6 @@
 """Running a command: its exit code, its one-line error and its JSON summary."""
 
+import io
 import json
 import signal
 import sys
@@ -17,7 +18,7 @@ from spark_uplift import __version__
 from spark_uplift.cli.arguments import read_arguments
 from spark_uplift.cli.commands import COMMANDS, load_command
 from spark_uplift.cli.local_files import check_summary, replace_text
-from spark_uplift.cli.messages import cause_of, note, notes, without_secrets
+from spark_uplift.cli.messages import cause_of, for_the_shell, note, notes, without_secrets
 from spark_uplift.cli.session import SetupError, stop_spark
 from spark_uplift.errors import InputError
 
@@ -31,6 +32,8 @@ def main(argv: list[str] | None = None) -> int:
         print(f"spark-uplift {__version__}" if command == "--version" else _overview())
         return 0
 
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # A tree's lines and a user's levels may not be ASCII.
     args = Namespace(summary=None, verbose=False)
     started_at, start = datetime.now(UTC), time.perf_counter()
     notes.clear()
@@ -81,7 +84,7 @@ def _explain(error: BaseException) -> tuple[str, str]:
     if isinstance(error, KeyboardInterrupt):
         return "interrupted", "Interrupted."
     if isinstance(error, InputError):
-        return "bad_input", str(error)
+        return "bad_input", for_the_shell(str(error))
     if isinstance(error, SetupError):
         return "not_set_up", str(error)
     return "failed", f"{cause_of(error).rstrip('.')}. Add --verbose for the whole trace."

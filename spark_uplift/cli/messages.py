@@ -1,7 +1,9 @@
 """Remarks and errors for the user, with passwords kept out of them."""
 
+import ast
 import os
 import re
+import shlex
 import sys
 from argparse import Namespace
 
@@ -19,6 +21,13 @@ def note(sentence: str) -> None:
         print(f"Note: {sentence}", file=sys.stderr)
 
 
+def for_the_shell(sentence: str) -> str:
+    """The library's mend, df.filter(...), as the flag that does the same."""
+    return re.sub(
+        r"df\.filter\(('.*'|\".*\")\)", lambda m: f"--where {shlex.quote(ast.literal_eval(m[1]))}", sentence
+    )
+
+
 def without_secrets(text: str, args: Namespace) -> str:
     for option, variable in vars(args).items():
         if option.endswith("_password_env") and (password := os.environ.get(variable)):
@@ -26,7 +35,7 @@ def without_secrets(text: str, args: Namespace) -> str:
     return INLINE_SECRET.sub("***", text)
 
 
-def cause_of(error: BaseException) -> str:
+def cause_of(error: BaseException | str) -> str:
     """What Spark, the JVM or a worker said, without the stack traces and query plans around it."""
     text = str(error)
     for pattern in (r"^Caused by: (.+)", r"^[\w.]+(?:Error|Exception): (.+)", r"^: (.+)"):

@@ -102,7 +102,7 @@ def _local_session(args: Namespace) -> "SparkSession":
             said = log.read()
             if "UnsupportedClassVersionError" in said or "Unable to locate a Java Runtime" in said:
                 raise SetupError(INSTALL_JAVA) from error
-            cause = cause_of(RuntimeError(said) if "JAVA_GATEWAY_EXITED" in str(error) else error)
+            cause = cause_of(said if "JAVA_GATEWAY_EXITED" in str(error) else error)
             raise SetupError(f"Spark did not start: {cause}. Add --verbose for its log.") from error
     spark.sparkContext.setLogLevel("OFF")
     return spark

@@ -8,6 +8,7 @@ from pyspark.sql import DataFrame, SparkSession
 
 from spark_uplift.cli.sources import catalog, jdbc, paths
 from spark_uplift.cli.sources.location import Location, Needs
+from spark_uplift.spark.session import plain_errors
 
 _NUMERIC_ROLES = ("outcome_col", "weight_col", "propensity_col", "score_col")
 
@@ -27,6 +28,10 @@ def read_input(spark: SparkSession, args: Namespace, kinds: Mapping[str, str] | 
     else:
         df = paths.read(spark, location, needs)
     needs.check(df.columns)
+    if args.where:
+        with location.refusals():
+            df = df.filter(args.where)
+            _ = df.schema  # Under Spark Connect, nothing is resolved before this.
     return df
 
 
@@ -55,7 +60,8 @@ def write_output(spark: SparkSession, args: Namespace, df: DataFrame) -> int:
     """
     location = Location.of(args, "output")
     _source(location).check_output(spark, location, args)
-    return int(_source(location).write(spark, location, df, overwrite=args.overwrite))
+    with plain_errors():
+        return int(_source(location).write(spark, location, df, overwrite=args.overwrite))
 
 
 def _source(location: Location) -> ModuleType:

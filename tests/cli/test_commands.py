@@ -1,4 +1,5 @@
 import json
+import shlex
 import subprocess
 import sys
 
@@ -8,6 +9,7 @@ import pytest
 
 import spark_uplift
 from spark_uplift.cli.main import main
+from spark_uplift.cli.tables import read_input
 
 
 @pytest.fixture(scope="module")
@@ -62,6 +64,14 @@ def test_train_keeps_a_model_that_exists(cli, trained):
     )
     assert result.code == 2
     assert "--overwrite" in result.err
+
+
+def test_the_mend_for_missing_outcomes_is_a_flag_that_works(cli, spark, parse, tmp_path):
+    frame = pd.DataFrame({"x": [1, 2, 3], "treatment": [0, 1, 1], "outcome": [0, 1, None]})
+    frame.to_parquet(tmp_path / "in")
+    words = ["train", "--input", tmp_path / "in", "--output", tmp_path / "model", "--feature-cols", "x"]
+    mend = shlex.split(cli(*words).err.partition("leave them out with ")[2].rstrip(".\n"))
+    assert read_input(spark, parse(*words, *mend)).count() == 2
 
 
 def test_show_needs_neither_pyspark_nor_java(trained):

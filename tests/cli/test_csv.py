@@ -91,7 +91,9 @@ def test_a_misspelt_setting_is_refused(read):
 
 def test_codes_and_ids_keep_every_character_and_a_missing_arm_is_null(read, capsys):
     df = read(
-        "zip,id,country,at,treatment\n02134,12345678901234567890,NA,2024-03-10 02:30:00,None\n10001,1,DE,NA,NA\n",
+        "zip,id,country,at,treatment\n"
+        "02134,12345678901234567890,NA,2024-03-10 02:30:00,None\n"
+        "10001,1,DE,NA,NA\n",
         features="zip,country,at",
     )
     assert [tuple(row) for row in df.collect()] == [

@@ -13,9 +13,12 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pyspark
 import pytest
+
+import spark_uplift
 
 pytestmark = [
     pytest.mark.deployment,
@@ -36,7 +39,7 @@ def run(command, folder, **env):
 def script_of(*commands):
     """Several commands in one JVM. Each prints its exit code and stderr as a line of JSON."""
     return f"""
-import contextlib, io, json, os, sys
+import contextlib, io, json
 from spark_uplift.cli import main as program
 stop, program.stop_spark = program.stop_spark, lambda: None
 for words in {[[str(word) for word in command] for command in commands]!r}:
@@ -119,9 +122,8 @@ def test_spark_submit_ships_a_zip_and_goes_from_table_to_table(warehouse, tmp_pa
     os.chmod(archive, 0o444)
     # Without `site`, Python sees the dependencies but not this package's editable install.
     python = tmp_path / "python"
-    python.write_text(
-        f'#!/bin/sh\nPYTHONPATH="$PYTHONPATH:{sysconfig.get_path("purelib")}" exec "{sys.executable}" -S "$@"\n'
-    )
+    packages = sysconfig.get_path("purelib")
+    python.write_text(f'#!/bin/sh\nPYTHONPATH="$PYTHONPATH:{packages}" exec "{sys.executable}" -S "$@"\n')
     python.chmod(0o755)
     home = tmp_path / "spark"  # A standalone worker writes under SPARK_HOME.
     home.mkdir()
@@ -131,20 +133,19 @@ def test_spark_submit_ships_a_zip_and_goes_from_table_to_table(warehouse, tmp_pa
         "SPARK_HOME": str(home),
         "SPARK_SCALA_VERSION": "2.12" if pyspark.__version__ < "4" else "2.13",
         "SPARK_LOCAL_IP": "127.0.0.1",
-        "PYSPARK_PYTHON": str(python),
     }
-    submit = [home / "bin/spark-submit", "--master", "local-cluster[2,1,1024]", "--py-files", archive]
+    submit = [home / "bin/spark-submit", "--master", "local-cluster[2,1,1024]"]
     submit += ["--conf", "spark.ui.enabled=false", "--conf", "spark.sql.shuffle.partitions=2"]
-    submit += [ROOT / "jobs/uplift.py"]
+    job = ROOT / "jobs/uplift.py"
     shared = ["--config", ROOT / "conf/laptop.toml", "--input", "table:experiment", "--master", "local[1]"]
 
-    trained = run(
-        [*submit, "train", *shared, "--output", "submitted", "--execution", "cluster"], warehouse, **env
-    )
+    words = [job, "train", *shared, "--output", "submitted", "--execution", "cluster"]
+    trained = run([*submit, *words], warehouse, **env, PYSPARK_PYTHON=sys.executable)
     assert trained.returncode == 0, trained.stdout[-3000:]
     assert "Registered executor" in trained.stderr  # spark-submit's master won.
-    words = ["score", *shared, "--model", "submitted", "--output", "table:scores", "--summary", "s.json"]
-    scored = run([*submit, *words], warehouse, **env)
+    # Only scoring runs from the zip, because there every process compiles its kernels anew.
+    words = ["--py-files", archive, job, "score", *shared, "--model", "submitted", "--output", "table:scores"]
+    scored = run([*submit, *words, "--summary", "s.json"], warehouse, **env, PYSPARK_PYTHON=str(python))
     assert scored.returncode == 0, scored.stdout[-3000:]
     assert json.loads((warehouse / "s.json").read_text())["result"]["rows"] == 4000
     on_cluster = pd.read_parquet(warehouse / "spark-warehouse/scores", columns=["id", "uplift"]).sort_values(
@@ -171,14 +172,17 @@ def test_postgresql_is_read_in_parts_and_replaced_whole_and_its_password_stays_s
         [*nightly, "--no-overwrite"],
         [*nightly, "--output-options", "dbtable=guarded"],
         [*nightly, *people, "--input-password-env", "WRONG"],
+        [*nightly, "--output", "jdbc:nodriver:marketing"],
     )
     result = run(
         [sys.executable, "-c", script], warehouse, SPARK_UPLIFT_JDBC_PASSWORD=PASSWORD, WRONG="n0t-it"
     )
     codes, errors = zip(*map(json.loads, result.stdout.splitlines()), strict=True)
 
-    assert codes == (0, 0, 2, 1, 2), errors
-    assert "--overwrite" in errors[2] and "check constraint" in errors[3] and "authentication" in errors[4]
+    assert codes == (0, 0, 2, 1, 2, 2), errors
+    causes = ("--overwrite", "check constraint", "authentication", "no JDBC driver")
+    for error, cause in zip(errors[2:], causes, strict=True):
+        assert cause in error.splitlines()[-1]
     assert sql("SELECT count(*), count(id), count(arm_uplift::json) FROM uplift_scores") == "900|899|900"
     assert sql("SELECT id FROM guarded") == "-1"
     assert sql("SELECT count(*) FROM pg_tables WHERE tablename LIKE 'spark_uplift%'") == "0"
@@ -188,30 +192,42 @@ def test_postgresql_is_read_in_parts_and_replaced_whole_and_its_password_stays_s
         assert secret not in result.stdout + result.stderr and secret.encode() not in written
 
 
-@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGTERM], ids=lambda how: how.name)
-def test_a_command_killed_while_writing_leaves_the_old_output(tmp_path, how):
-    (tmp_path / "out").mkdir()
-    pd.DataFrame({"id": [1, 2]}).to_parquet(tmp_path / "out/part-0.parquet")
-    words = ["generate", "criteo_like", "--n", "100000000", "--output", "out", "--overwrite", "--summary", "s.json"]
-    with subprocess.Popen(
-        [sys.executable, "-m", "spark_uplift", *words], cwd=tmp_path, env=ENV, start_new_session=True
-    ) as job:
+def stop_while_writing(words, folder, is_the_write, how):
+    """Signal a command once Spark has begun a file in such a folder. Returns its exit code."""
+
+    def is_writing():
+        begun = (top for top, _, names in os.walk(folder) if "_temporary" in top and names)
+        return any(is_the_write(os.path.relpath(top, folder)) for top in begun)
+
+    command = [sys.executable, "-m", "spark_uplift", *map(str, words)]
+    with subprocess.Popen(command, cwd=folder, env=ENV, start_new_session=True) as job:
         try:
-            deadline = time.monotonic() + 120
-            while not any(
-                name.startswith("part-")
-                for top, _, names in os.walk(tmp_path)
-                if "_temporary" in top
-                for name in names
-            ):
-                assert job.poll() is None and time.monotonic() < deadline
-                time.sleep(0.05)
-            job.send_signal(how)
-            code = job.wait(60)
+            while not is_writing():
+                assert job.poll() is None
+                time.sleep(0.002)
+            os.killpg(job.pid, how) if how == signal.SIGKILL else job.send_signal(how)
+            return job.wait(60)
         finally:
             with suppress(ProcessLookupError):
                 os.killpg(job.pid, signal.SIGKILL)
+
+
+@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGTERM], ids=lambda how: how.name)
+def test_score_stopped_while_writing_leaves_the_old_output(warehouse, tmp_path, how):
+    (tmp_path / "out").mkdir()
+    pd.DataFrame({"id": [1, 2]}).to_parquet(tmp_path / "out/part-0.parquet")
+    pd.DataFrame({f"x{i}": np.zeros(2_000_000) for i in range(1, 7)}).to_parquet(tmp_path / "in")
+    words = ["score", "--model", warehouse / "out/laptop/model", "--input", "in", "--output", "out"]
+    code = stop_while_writing([*words, "--overwrite", "--summary", "s.json"], tmp_path, bool, how)
     assert pd.read_parquet(tmp_path / "out").id.tolist() == [1, 2]
     if how == signal.SIGTERM:
         assert (code, json.loads((tmp_path / "s.json").read_text())["status"]) == (130, "interrupted")
-        assert sorted(path.name for path in tmp_path.iterdir()) == ["out", "s.json"]
+        assert sorted(path.name for path in tmp_path.iterdir()) == ["in", "out", "s.json"]
+
+
+def test_train_killed_while_writing_leaves_a_whole_model(warehouse, tmp_path):
+    shutil.copytree(warehouse / "out/laptop/model", tmp_path / "model")
+    words = ["train", "--input", warehouse / "out/laptop/experiment.parquet", "--feature-cols", "x1"]
+    words += ["--estimator", "tree", "--max-depth", 1, "--no-adjust", "--output", "model", "--overwrite"]
+    stop_while_writing(words, tmp_path, lambda top: top.startswith("model/data"), signal.SIGKILL)
+    assert list(spark_uplift.load(tmp_path / "model").column_kinds) == ["x1"]

@@ -32,7 +32,7 @@ def failing(spark):
 @pytest.mark.parametrize(
     ("name", "words", "is_file"),
     [
-        ("out.orc", [], False),
+        ("out [1].orc", [], False),
         ("out.jsonl", [], True),
         ("out.tsv.gz", [], True),
         ("out", ["--output-format", "csv"], False),

@@ -33,8 +33,8 @@ def run(args: Namespace) -> dict[str, Any]:
     means = [F.avg(name).alias(name) for name in ("uplift", "uplift_lower", "uplift_upper", "true_uplift")]
     by_leaf = model.transform(experiment).groupBy("leaf").agg(F.count("*").alias("rows"), *means)
     leaves = sorted((row.asDict() for row in by_leaf.collect()), key=lambda leaf: leaf["leaf"])
-    print(f"\n{'leaf':>4} {'rows':>9} {'estimate':>9} {'95% interval':>17} {'true effect':>12}")
+    print(f"\n{'leaf':>4} {'estimate':>9} {'95% interval':>17} {'true effect':>12}")
     for leaf in leaves:
         interval = "{uplift_lower:.3f} to {uplift_upper:.3f}".format(**leaf)
-        print("{leaf:4} {rows:9,} {uplift:9.3f} {0:>17} {true_uplift:12.3f}".format(interval, **leaf))
+        print("{leaf:4} {uplift:9.3f} {0:>17} {true_uplift:12.3f}".format(interval, **leaf))
     return {"rows": args.n, "leaves": leaves}

@@ -81,8 +81,8 @@ def read_csv(spark: SparkSession, location: Location, needs: Needs) -> DataFrame
 def _lines(spark: SparkSession, name: str, given: dict[str, str]) -> DataFrame:
     """Every line as text, decoded and unzipped by Spark."""
     whole_lines = {"sep": "\x1f", "quote": "", "multiline": str(_is_wide_encoding(given))}
-    shared = {key: given[key] for key in ("encoding", "comment", "linesep", "pathglobfilter") if key in given}
-    shared["recursivefilelookup"] = given.get("recursivefilelookup", "false")
+    about_files = ("encoding", "comment", "linesep", "pathglobfilter", "recursivefilelookup")
+    shared = {key: value for key, value in given.items() if key in about_files}
     return spark.read.schema("line string").options(**whole_lines, **shared).csv(name).select("line")
 
 

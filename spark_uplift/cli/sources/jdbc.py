@@ -1,5 +1,6 @@
 """Tables in a database, through Spark's JDBC source."""
 
+import re
 import uuid
 from argparse import Namespace
 from collections.abc import Iterator
@@ -32,18 +33,24 @@ def _load(spark: SparkSession, options: dict[str, str]) -> DataFrame:
     return df
 
 
+def _trace(error: BaseException) -> str:
+    """Spark 4 words a database's error itself, and keeps the database's own words in the JVM's trace."""
+    return f"{error}\n{getattr(error, '_stackTrace', None) or ''}"
+
+
 @contextmanager
 def _database_errors(location: Location) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        cause = cause_of(error)
-        if "No suitable driver" in cause or "ClassNotFoundException" in str(error):
+        trace = _trace(error)
+        cause = cause_of(trace)
+        if "No suitable driver" in trace or "ClassNotFoundException" in trace:
             raise InputError(
                 f"There is no JDBC driver for {location.name}. Add --jars DRIVER.jar, or give spark-submit "
                 "both --jars and --driver-class-path."
             ) from error
-        if "ConnectException" in str(error) or "SocketTimeoutException" in str(error):
+        if re.search(r"java\.net\.\w+Exception", trace):
             raise ConnectionError(f"{location.name} does not answer: {cause}") from error  # Worth a retry.
         raise InputError(f"The {location.side} {location.name} cannot be used: {cause}") from error
 
@@ -73,7 +80,7 @@ def _exists(spark: SparkSession, location: Location) -> bool:
     except InputError as error:
         # Databases word a missing table differently, but each names it.
         table = location.options.get("dbtable", "").rpartition(".")[2].strip('"`[]')
-        if table and table.casefold() in cause_of(error.__cause__ or error).casefold():
+        if table and table.casefold() in cause_of(_trace(error.__cause__ or error)).casefold():
             return False
         raise
     return True

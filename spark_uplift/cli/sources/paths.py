@@ -6,7 +6,9 @@ import re
 import shutil
 import uuid
 from argparse import Namespace
+from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -68,6 +70,8 @@ def read(spark: SparkSession, location: Location, needs: Needs) -> DataFrame:
         beside = [file.name for file in path.parent.glob("[!.]*")]
         hint = suggestion(path.name, beside) if beside else "For a catalog table, write table:NAME."
         raise InputError(f"The input {location.name} does not exist. {hint}")
+    if path and path.exists():
+        location = replace(location, name=_no_wildcards(location.name))
     with location.refusals():
         file_format = location.format or _format_of_input(spark, location.name, path)
         if file_format == "csv":
@@ -80,6 +84,10 @@ def read(spark: SparkSession, location: Location, needs: Needs) -> DataFrame:
         except Exception as error:
             raise InputError(_unreadable(location, file_format, error)) from error
     return df
+
+
+def _no_wildcards(name: str) -> str:
+    return re.sub(r"[*?\[\]{}]", r"\\\g<0>", name)
 
 
 def _format_of_input(spark: SparkSession, name: str, path: Path | None) -> str:
@@ -128,7 +136,9 @@ def write(spark: SparkSession, location: Location, df: DataFrame, *, overwrite: 
         with location.refusals():
             writer.mode(mode).save(name)
         reader = spark.read.format(file_format).options(**options, multiLine=file_format == "csv")
-        return (reader if file_format == "delta" else reader.schema(df.schema)).load(name).count()
+        if file_format == "delta":
+            return reader.load(name).count()
+        return reader.schema(df.schema).load(_no_wildcards(name)).count()
 
     if file_format == "delta":  # Its own log makes the write atomic.
         return save(location.name, "overwrite" if overwrite else "errorifexists")
@@ -139,14 +149,14 @@ def write(spark: SparkSession, location: Location, df: DataFrame, *, overwrite: 
     return _write_remotely(spark, location.name, save, one_file)
 
 
-def _draft_name(name: str) -> str:
-    return f".{name}.{uuid.uuid4().hex[:8]}.tmp"
+def _draft_name() -> str:
+    return f".spark-uplift.{uuid.uuid4().hex[:8]}.tmp"
 
 
-def _write_locally(path: Path, save: Any, one_file: bool) -> int:
-    draft = path.with_name(_draft_name("spark-uplift"))
+def _write_locally(path: Path, save: Callable[[str], int], one_file: bool) -> int:
+    draft = path.with_name(_draft_name())
     try:
-        rows = int(save(f"file:{draft}/new"))
+        rows = save(f"file:{draft}/new")
         new = next((draft / "new").glob("part-*")) if one_file else draft / "new"
         # Hadoop checks a local file against a hidden checksum, which an earlier writer may have left.
         path.with_name(f".{path.name}.crc").unlink(missing_ok=True)
@@ -175,12 +185,12 @@ def _exchange(first: Path, second: Path) -> bool:
     return False
 
 
-def _write_remotely(spark: Any, name: str, save: Any, one_file: bool) -> int:
+def _write_remotely(spark: Any, name: str, save: Callable[[str], int], one_file: bool) -> int:
     file_system, target = _hadoop(spark, name)
-    folder = f"{target.getParent().toString()}/{_draft_name('spark-uplift')}"
+    folder = f"{target.getParent().toString()}/{_draft_name()}"
     draft, new, old, parts = (_hadoop(spark, folder + end)[1] for end in ("", "/new", "/old", "/new/part-*"))
     try:
-        rows = int(save(new.toString()))
+        rows = save(new.toString())
         new = file_system.globStatus(parts)[0].getPath() if one_file else new
         if (file_system.exists(target) and not file_system.rename(target, old)) or not file_system.rename(
             new, target

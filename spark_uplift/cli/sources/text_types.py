@@ -214,11 +214,9 @@ class _TextColumn:
                 "Signs other than a leading + or - must be taken out of the file."
             )
         else:
-            mend = (
-                f"If that means missing, add --input-options nullValue={example!r}; otherwise mend the file."
-            )
+            mend = f"If that means missing, add --input-options nullValue={example!r}. If not, mend it."
         count = sum(self.looks[look] for look in odd)
         return InputError(
-            f"Column {self.name!r} has values such as {example!r} in {count:,} of {self.looks.total():,} rows, "
-            f"{why}. {mend}{last_resort}"
+            f"Column {self.name!r} has values such as {example!r} in {count:,} of {self.looks.total():,} "
+            f"rows, {why}. {mend}{last_resort}"
         )
