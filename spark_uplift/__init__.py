@@ -19,6 +19,7 @@ _HOME_OF = {
     "check_experiment": "evaluation.checking",
     "evaluate": "evaluation.evaluating",
     "load": "models.storage",
+    "rank_features": "evaluation.ranking",
     "train_test_split": "evaluation.splitting",
 }
 __all__ = sorted(_HOME_OF)
