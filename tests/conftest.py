@@ -44,3 +44,11 @@ def real_data():
     if not folder.is_dir():
         pytest.skip("the public experiments are not beside this checkout")
     return folder
+
+
+@pytest.fixture(scope="session")
+def postgres_server():
+    from postgres_server import running
+
+    with running() as server:
+        yield server

@@ -4,11 +4,9 @@ import json
 import os
 import shutil
 import signal
-import socket
 import subprocess
 import sys
 import sysconfig
-import tempfile
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -17,6 +15,7 @@ import numpy as np
 import pandas as pd
 import pyspark
 import pytest
+from postgres_server import PASSWORD
 
 import spark_uplift
 
@@ -27,7 +26,6 @@ pytestmark = [
 
 ROOT = Path(__file__).resolve().parents[2]
 DRIVER = Path("/usr/share/java/postgresql.jar")
-PASSWORD = "c0rrect-h0rse"
 ENV = {key: value for key, value in os.environ.items() if not key.startswith(("PYSPARK_", "SPARK_"))}
 
 
@@ -51,33 +49,15 @@ stop()
 
 
 @pytest.fixture(scope="module")
-def postgres():
-    """A server on loopback: its JDBC URL, and a function that runs SQL there."""
-    binaries = sorted(Path("/usr/lib/postgresql").glob("*/bin"))
-    if not binaries or not DRIVER.exists():
-        pytest.skip("needs Debian's postgresql and libpostgresql-jdbc-java")
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    user = "postgres" if os.geteuid() == 0 else None  # The server refuses to run as root.
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "password").write_text(PASSWORD)
-        if user:
-            shutil.chown(folder, user)
-
-        def tool(name, *words):
-            command, env = [binaries[-1] / name, *words], ENV | {"PGPASSWORD": PASSWORD}
-            return subprocess.check_output(command, cwd=folder, env=env, user=user, text=True).strip()
-
-        def sql(query):
-            return tool("psql", "-qAt", f"postgresql://uplift@127.0.0.1:{port}/postgres", "-c", query)
-
-        tool("initdb", "-D", "data", "-U", "uplift", "--pwfile=password", "--auth=scram-sha-256", "--no-sync")
-        settings = f"-p {port} -h 127.0.0.1 -k {folder} -c log_statement=all -c fsync=off"
-        tool("pg_ctl", "-D", "data", "-l", "log", "-o", settings, "-w", "start")
-        try:
-            yield f"jdbc:postgresql://127.0.0.1:{port}/postgres", sql, Path(folder, "log")
-        finally:
-            tool("pg_ctl", "-D", "data", "-m", "immediate", "stop")
+def postgres(postgres_server):
+    """The server's JDBC URL, a function that runs SQL there, and its log."""
+    if not DRIVER.exists():
+        pytest.skip("needs Debian's libpostgresql-jdbc-java")
+    return (
+        f"jdbc:postgresql://127.0.0.1:{postgres_server.port}/postgres",
+        postgres_server.sql,
+        postgres_server.log,
+    )
 
 
 def test_the_demo_is_quiet_and_right(tmp_path):
