@@ -68,20 +68,24 @@ def _heading(words: str, check: Any) -> str:
     return f"{words}{', points' * check.binary} ({check.level * 100:g}% interval)"
 
 
+def _picks_treatments_well(result: Any) -> bool:
+    """Whether giving each row the model's treatment clearly beats every single treatment for all."""
+    return bool(result.curve["uplift_lower"].iloc[-1] > result.experiment.arms["effect_upper"].iloc[1:].max())
+
+
 def standing(result: Any) -> str:
     """`doubt`, `found` or `nothing`."""
-    if result.doubt or (result.on_training_rows and result.beats_random):
+    found = result.beats_random or _picks_treatments_well(result)
+    if result.doubt or (result.on_training_rows and found):
         return "doubt"
-    return "found" if result.beats_random else "nothing"
+    return "found" if found else "nothing"
 
 
 def verdict(result: Any) -> str:
     if result.doubt:
         return f"No verdict can be given: {result.doubt}"
-    if result.beats_random and result.on_training_rows:
-        return (
-            "The model beats random targeting on its own training rows, which proves nothing about new ones."
-        )
+    if standing(result) == "doubt":
+        return "The model looks good on its own training rows, which proves nothing about new ones."
     if result.beats_random:
         top, everyone = result.curve["effect"].iloc[[TOP, 100]]
         units = Units.of([top, everyone], result.experiment.binary)
@@ -89,6 +93,11 @@ def verdict(result: Any) -> str:
             f"The model beats random targeting: treating its top {TOP}% changes their "
             f"{result.experiment.outcome} by {units.change(top)}, against {units.change(everyone)} for rows "
             "picked at random."
+        )
+    if standing(result) == "found":
+        return (
+            "The model's choice of treatment for each row beats any one treatment for all, though its order "
+            "of the rows does not beat random targeting."
         )
     if len(result.deciles) == 1 and abs(result.qini) < 1e-12:
         return (
@@ -106,7 +115,8 @@ def average_effects(check: Any) -> str:
     if clear.empty:
         return f"No treatment has a clear average effect on {check.outcome}."
     parts = [f"{units.change(effect)} under “{arm}”" for arm, effect in clear["effect"].items()]
-    return f"On average, {check.outcome} changes by {' and '.join(parts[:4])}{', among others' * (len(parts) > 4)}."
+    more = ", among others" if len(parts) > 4 else ""
+    return f"On average, {check.outcome} changes by {' and '.join(parts[:4])}{more}."
 
 
 def profit_sentence(result: Any) -> str | None:
@@ -115,11 +125,10 @@ def profit_sentence(result: Any) -> str | None:
     model = result.policies.loc["model"]
     if model["treated"] == 0:
         return "The model expects no treatment to pay for itself, so it treats nobody."
-    units = Units.of(model[["profit_lower", "profit_upper"]])
+    profit, n_rows = model[["profit", "profit_lower", "profit_upper"]], result.experiment.arms["rows"].sum()
     return (
-        f"Following the model treats {model['treated']:.0%} of these {result.experiment.arms['rows'].sum():,} "
-        f"rows, and changes profit by {units.span(*model[['profit', 'profit_lower', 'profit_upper']])} against "
-        "treating nobody."
+        f"Following the model treats {model['treated']:.0%} of these {n_rows:,} rows, and changes profit by "
+        f"{Units.of(profit).span(*profit)} against treating nobody."
     )
 
 
@@ -144,10 +153,10 @@ def harm_sentence(result: Any) -> str:
 def balance_sentence(check: Any) -> str:
     if check.balance is None:
         return "The features' balance was not checked, because no feature columns were named."
-    uneven = (~check.balance["balanced"]).sum()
+    uneven, n_features = (~check.balance["balanced"]).sum(), len(check.balance)
     if not uneven:
-        return f"The arms are alike in every feature ({len(check.balance):,} checked), as random assignment makes them."
-    return f"The arms differ in {uneven:,} of {len(check.balance):,} features, which random assignment would not do."
+        return f"The arms are alike in every feature ({n_features:,} checked), as under random assignment."
+    return f"The arms differ in {uneven:,} of {n_features:,} features, by more than chance explains."
 
 
 def ids_sentence(check: Any) -> str | None:
@@ -155,7 +164,7 @@ def ids_sentence(check: Any) -> str | None:
         return None
     if not check.ids.repeated:
         return "No id is repeated."
-    return f"{check.ids.repeated:,} of {check.ids.distinct:,} ids have several rows; the intervals allow for that."
+    return f"{check.ids.repeated:,} of {check.ids.distinct:,} ids repeat; the intervals allow for that."
 
 
 def arms_table(check: Any) -> Table:

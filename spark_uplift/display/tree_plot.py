@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from textwrap import fill
+from typing import Any
 
 from matplotlib import colormaps
 from matplotlib.axes import Axes
@@ -51,10 +52,9 @@ def _draw_branches(axes: Axes, nodes: Sequence[OutlineNode], width: int) -> None
     lines, children = _layout(nodes)
     for node, line, below in zip(nodes, lines, children, strict=True):
         end = node.depth + 1 if below else width
-        axes.plot([node.depth + 0.47, end - 0.0], [line, line], color=MUTED if below else RULE, linewidth=1)
-        axes.plot(
-            [node.depth, node.depth + 0.47], [line, line], color=MUTED if node.depth else "none", linewidth=1
-        )
+        axes.plot([node.depth + 0.5, end], [line, line], color=MUTED if below else RULE, linewidth=1)
+        if node.depth:
+            axes.plot([node.depth, node.depth + 0.5], [line, line], color=MUTED, linewidth=1)
         if below:
             axes.plot([end, end], [lines[below[0]], lines[below[-1]]], color=MUTED, linewidth=1)
         kind = "" if below else "split further, " if node.leaf is None else f"leaf {node.leaf}, "
@@ -88,8 +88,8 @@ def _draw_effects(axes: Axes, ends: Sequence[OutlineNode], treatments: Sequence[
     if len(shown) > 1:
         labels = [literal(f" {arm}") for arm in shown]  # A leading underscore would hide a label.
         title = None if shown == treatments else f"The first {len(shown)} of {len(treatments)} treatments"
-        place = {"loc": "lower center", "bbox_to_anchor": (0.5, 1)}
-        axes.legend(marks.values(), labels, title=title, frameon=False, fontsize=8, ncols=2, **place)
+        style: dict[str, Any] = {"frameon": False, "fontsize": 8, "ncols": 2, "bbox_to_anchor": (0.5, 1)}
+        axes.legend(list(marks.values()), labels, title=title, loc="lower center", **style)
     axes.axvline(0, color=MUTED, linewidth=0.8)
     axes.spines[:].set_visible(False)
     axes.tick_params(length=0, colors=MUTED, labelsize=8, labelleft=False)

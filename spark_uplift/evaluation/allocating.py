@@ -19,6 +19,8 @@ from spark_uplift.evaluation.scores import Amount, AmountByArm, ScoreColumns
 from spark_uplift.evaluation.snapshot import Rule, enforce, snapshot
 from spark_uplift.spark.columns import find_column, id_hash, refuse_existing
 
+_TOTALS = ["action", "rows", "spend", "net_gain"]
+
 
 def allocate(
     scored: DataFrame,
@@ -52,11 +54,9 @@ def allocate(
     the source changes.
     """
     refuse_existing(scored, ["action"])
-    arms = find_arms(scored, score_col, cost, control)
+    arms = _find_arms(scored, score_col, cost, control)
     rules = [] if id_col is None else [id_rule(scored, id_col)]
-    effects = scores.read_effects(scored, score_col, arms[1:], rules)
-    prices = scores.read_prices(scored, arms, value, cost, conversion_cost, rules)
-    nets = [prices.value * effect - price for effect, price in zip(effects, prices.expected, strict=True)]
+    nets, costs = _nets_and_costs(scored, arms, score_col, value, cost, conversion_cost, rules)
     names = F.array(*map(F.lit, arms))
     if budget is None:
         enforce(scored, rules)
@@ -64,12 +64,44 @@ def allocate(
         return scored.withColumn("action", names[arm])
 
     columns = {"tie": _tie_breaker(scored, id_col)}
-    for i, (net, price) in enumerate(zip(nets, prices.expected, strict=True), 1):
+    for i, (net, price) in enumerate(zip(nets, costs, strict=True), 1):
         columns |= {f"net{i}": net, f"cost{i}": price}
     return _within_budget(scored, columns, rules, Purse(checked_number("budget", budget), len(nets)), names)
 
 
-def find_arms(scored: DataFrame, score_col: ScoreColumns, cost: AmountByArm, control: Any) -> list[str]:
+def totals_by_action(
+    audience: DataFrame,
+    cost: AmountByArm,
+    value: Amount = 1.0,
+    *,
+    conversion_cost: AmountByArm | None = None,
+    score_col: ScoreColumns = "uplift",
+    control: Any = None,
+) -> pd.DataFrame:
+    """The rows, expected spend and expected net gain of each action in what `allocate` returned."""
+    arms = _find_arms(audience, score_col, cost, control)
+    nets, costs = _nets_and_costs(audience, arms, score_col, value, cost, conversion_cost, [])
+    arm = F.array_position(F.array(*map(F.lit, arms)), F.col("action")) - 1
+    sums = (F.coalesce(F.sum(scores.pick(amounts, arm)), F.lit(0.0)) for amounts in (costs, nets))
+    found = audience.groupBy("action").agg(F.count(F.lit(1)), *sums).collect()
+    return pd.DataFrame(sorted(found, key=lambda row: arms.index(row[0])), None, _TOTALS)
+
+
+def _nets_and_costs(
+    scored: DataFrame,
+    arms: list[str],
+    score_col: ScoreColumns,
+    value: Amount,
+    cost: AmountByArm,
+    conversion_cost: AmountByArm | None,
+    rules: list[Rule],
+) -> tuple[list[Column], list[Column]]:
+    effects = scores.read_effects(scored, score_col, arms[1:], rules)
+    prices = scores.read_prices(scored, arms, value, cost, conversion_cost, rules)
+    return prices.nets(effects, prices.expected), prices.expected
+
+
+def _find_arms(scored: DataFrame, score_col: ScoreColumns, cost: AmountByArm, control: Any) -> list[str]:
     """The control's name, then the treatments', from whatever tells them."""
     known = scores.model_facts(scored, score_col).get("arms")
     if known is None and scores.uses_arm_uplift(scored, score_col):
@@ -82,7 +114,7 @@ def find_arms(scored: DataFrame, score_col: ScoreColumns, cost: AmountByArm, con
         by_arm = next((given for given in (score_col, cost) if isinstance(given, Mapping)), ["treatment"])
         known = [None, *(arm_name(arm) for arm in by_arm if arm_name(arm) != name)]
     treatments = list(known[1:])
-    name = name or {("1",): "0", ("true",): "false"}.get(tuple(treatments), "control")
+    name = name or {"1": "0", "true": "false"}.get(",".join(treatments), "control")
     if name in treatments or not treatments:
         raise InputError(f"The control {name!r} must differ from the treatments ({listing(treatments)}).")
     if len(treatments) > 1 and isinstance(score_col, str) and not scores.uses_arm_uplift(scored, score_col):
@@ -110,7 +142,7 @@ def _arm_column(columns: dict[str, Column], purse: Purse, cutoff: Cutoff | None)
 def _within_budget(
     scored: DataFrame, columns: dict[str, Column], rules: list[Rule], purse: Purse, names: Column
 ) -> DataFrame:
-    with snapshot(scored, columns, rules, partial(list_steps, purse=purse)) as steps:
+    with snapshot(scored, scored.count(), columns, rules, partial(list_steps, purse=purse)) as steps:
         cutoff = find_cutoff(steps, purse) if steps.n_rows else None
     copy = spare_name(scored, "copy")
     if cutoff is not None and cutoff.copies:

@@ -53,7 +53,7 @@ class Survey:
 def _survey(block: Block, n_arms: int) -> Summary:
     arm, outcome = block["arm"].astype(np.intp), block["outcome"]
     weight = block.get("weight", np.ones(len(arm)))
-    averaged = {name: block[name] for name in ("outcome", "money", "baseline") if name in block}
+    averaged: Block = {name: block[name] for name in ("outcome", "money", "baseline") if name in block}
     if "baseline" in block and "value" in block:
         averaged["worth"] = block["value"] * block["baseline"]
     return {
@@ -105,7 +105,7 @@ class _Weighed:
         if "propensity" in block:
             self.balanced = self.weight * self.shares[self.arm] / block["propensity"]
         self.outcome = block["outcome"] - np.float64(survey.centre)
-        self.money = block.get("money", 0.0) - np.float64(survey.money_centre)
+        self.money = block.get("money", np.zeros(1)) - np.float64(survey.money_centre)
         if "baseline" in block:
             self.outcome = self.outcome - (block["baseline"] - survey.baseline)
             self.money = self.money - (block.get("value", 0.0) * block["baseline"] - survey.worth)

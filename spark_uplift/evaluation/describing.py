@@ -6,7 +6,6 @@ The tree never sees an outcome, so the effects then observed in its leaves are h
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from datetime import datetime, timedelta
 
 import numpy as np
 import pandas as pd
@@ -18,7 +17,7 @@ from spark_uplift.evaluation.sampling import Feature, Sample
 
 _MOST_CONDITIONS = 3
 _SMALLEST_SHARE = 0.02
-_SMALLEST_GAIN = 0.01  # Of the score's variance.
+_SMALLEST_GAIN = 0.02  # Of the score's variance.
 _MOST_CUTS = 200
 _MOST_LEVELS = 30
 
@@ -43,10 +42,15 @@ class _Coded:
 def _round_cuts(present: np.ndarray, kind: str) -> np.ndarray:
     """Quantiles, each rounded as far as the distance to its neighbours allows."""
     cuts = np.unique(np.sort(present)[np.arange(_MOST_CUTS) * len(present) // _MOST_CUTS])
-    if kind != "number" or len(cuts) == 1:
-        return np.unique(np.floor(cuts)) if kind != "number" else cuts
+    if len(cuts) == 1:
+        return cuts
     digits = [-math.floor(math.log10(gap)) for gap in np.minimum(np.gradient(cuts), 1e300).tolist()]
-    return np.unique([round(cut, n) for cut, n in zip(cuts.tolist(), digits, strict=True)])
+    return np.unique(
+        [
+            round(cut, n if kind == "number" else min(n, 0))
+            for cut, n in zip(cuts.tolist(), digits, strict=True)
+        ]
+    )
 
 
 def _coded(feature: Feature, values: np.ndarray, weight: np.ndarray) -> _Coded:
@@ -116,8 +120,8 @@ def _grow(features: list[_Coded], score: np.ndarray, weight: np.ndarray) -> list
 def _shown(value: float, kind: str) -> str:
     if kind == "number":
         return f"{value:,.15g}" if abs(value) >= 1e4 else f"{value:.15g}"
-    moment = datetime(1970, 1, 1) + timedelta(seconds=value * (86_400 if kind == "date" else 1))
-    return moment.isoformat(" ")[: 10 if kind == "date" else None]
+    moment = np.datetime64(int(value), "D" if kind == "date" else "us")
+    return str(moment).removesuffix(".000000").replace("T", " ")
 
 
 def _level_condition(coded: _Coded, allowed: np.ndarray) -> tuple[str, Column]:

@@ -9,22 +9,18 @@ from typing import Any
 import pandas as pd
 from pyspark.sql import DataFrame
 
-from spark_uplift.errors import InputError, listing
+from spark_uplift.errors import InputError
 from spark_uplift.evaluation import scores
 from spark_uplift.evaluation.arguments import checked_level
-from spark_uplift.evaluation.balance import CLEAR, balance_table, follows_treatment
 from spark_uplift.evaluation.checking import summarise
 from spark_uplift.evaluation.describing import describe
+from spark_uplift.evaluation.doubts import find_doubt
 from spark_uplift.evaluation.measuring import Measures
 from spark_uplift.evaluation.results import Evaluation
-from spark_uplift.evaluation.sampling import SCALAR_TYPES
 from spark_uplift.evaluation.scores import Amount, AmountByArm, ScoreColumns
 from spark_uplift.evaluation.study import Roles, Study
 from spark_uplift.evaluation.targeting import Targeting
 
-_MODEL_OUTPUT = ("uplift", "best_arm", "leaf", "uplift_lower", "uplift_upper", "uplift_base", "action")
-_MOST_UNNAMED = 200
-_NAME_THE_CAUSES = "Give feature_cols (the columns known before the treatment) or propensity_col."
 TRAINING_ROWS = "These are the rows that the model was trained on, so every figure flatters it."
 
 
@@ -95,7 +91,9 @@ def evaluate(
     balance = study.balance(sample)
     study, measures = measure(study, targeting, balance, adjust)
     doubt = (
-        _doubt(study, targeting, measures, balance, [score_col, compare_col, action_col]) if adjust else None
+        find_doubt(study, targeting, measures, balance, [score_col, compare_col, action_col])
+        if adjust
+        else None
     )
     return _result(study, measures, balance, segments, doubt, score_col, compare_col)
 
@@ -110,7 +108,7 @@ def open_study(
         treatment_col=roles.treatment_col or facts.get("treatment_col", "treatment"),
         outcome_col=roles.outcome_col or facts.get("outcome_col", "outcome"),
     )
-    for name in _names([score_col]):
+    for name in scores.column_names([score_col]):
         if name.casefold() in (roles.treatment_col.casefold(), roles.outcome_col.casefold()):
             raise InputError(f"{name!r} is the treatment or the outcome, so it cannot be the score_col.")
     if roles.control is None and "arms" in facts:
@@ -119,7 +117,10 @@ def open_study(
         roles = replace(roles, id_col=facts["id_col"])
     if not roles.feature_cols:
         # The model may have learned another outcome, and the frame may have lost columns since.
-        taken = {name.casefold() for name in _names([roles.outcome_col, roles.id_col, roles.propensity_col])}
+        taken = {
+            name.casefold()
+            for name in scores.column_names([roles.outcome_col, roles.id_col, roles.propensity_col])
+        }
         usable = {name.casefold() for name in scored.columns} - taken
         features, categorical = (
             [name for name in facts.get(key) or () if name.casefold() in usable]
@@ -141,89 +142,6 @@ def measure(
     if adjust and (adjusted := study.adjusted(measures.score_balance(), "the score")) is not study:
         return adjusted, adjusted.measure(targeting.columns, targeting.rules)
     return study, measures
-
-
-def _names(given: Sequence[ScoreColumns | None]) -> list[str]:
-    return [name for one in given if one for name in ([one] if isinstance(one, str) else one.values())]
-
-
-def _doubt(
-    study: Study,
-    targeting: Targeting,
-    measures: Measures,
-    balance: pd.DataFrame | None,
-    outputs: Sequence[ScoreColumns | None],
-) -> str | None:
-    """Why no verdict can be given, if there is visible confounding that was not corrected."""
-    roles, score_is_balanced = study.roles, measures.score_balance() >= CLEAR
-    if roles.propensity_col:
-        if score_is_balanced and (balance is None or balance["balanced"].all()):
-            return None
-        return (
-            f"the arms are not alike even when weighted by {roles.propensity_col!r}. It must be the "
-            "probability of the arm that the row received."
-        )
-    if study.adjustment:
-        if score_is_balanced or _explains_score(study, outputs[0]):
-            return None
-        return (
-            "the score predicts the arm in a way that the features do not explain. List all in feature_cols."
-        )
-    if not score_is_balanced:
-        return f"the score predicts the arm, so assignment was not random. {_NAME_THE_CAUSES}"
-    if not roles.feature_cols and measures.beats_random():
-        return _doubt_from_unnamed(study, targeting, outputs)
-    return None
-
-
-def _explains_score(study: Study, score_col: Any) -> bool:
-    """Whether the score is a function of the features that were adjusted for."""
-    used = scores.model_facts(study.df, score_col).get("feature_cols")
-    return bool(used) and {name.casefold() for name in used or ()} <= {
-        name.casefold() for name in study.roles.feature_cols
-    }
-
-
-def _doubt_from_unnamed(
-    study: Study, targeting: Targeting, outputs: Sequence[ScoreColumns | None]
-) -> str | None:
-    """Look for confounding in columns whose role is unknown.
-
-    A column that differs between the arms may be a cause of the assignment or a result of it, so the
-    figures are never adjusted for one. But a verdict that would not survive the adjustment is withheld.
-    """
-    roles = study.roles
-    named = _names([*outputs, roles.treatment_col, roles.outcome_col, roles.id_col, roles.weight_col])
-    taken, folded = (
-        {*map(str.casefold, named), *_MODEL_OUTPUT},
-        [name.casefold() for name in study.df.columns],
-    )
-    names = [
-        field.name
-        for field, name in zip(study.df.schema.fields, folded, strict=True)
-        if isinstance(field.dataType, SCALAR_TYPES) and name not in taken and folded.count(name) == 1
-    ]
-    sample = study.sample(names[:_MOST_UNNAMED])
-    if sample is None:
-        return None
-    possible_causes = {
-        feature.name: values
-        for feature, values in zip(sample.features, sample.values, strict=True)
-        if not follows_treatment(values, sample.rows) and "propensity" not in feature.name.casefold()
-    }
-    if not possible_causes:
-        return None
-    names, n_arms = list(possible_causes), len(study.experiment.arms)
-    balance = balance_table(names, list(possible_causes.values()), sample.rows, n_arms)
-    if balance["balanced"].all():
-        return None
-    trial = replace(study, roles=replace(roles, feature_cols=names)).adjusted_for(balance)
-    if trial.measure(targeting.columns, targeting.rules).beats_random():
-        return None
-    return (
-        f"the arms differ in {listing(balance.index[~balance['balanced']], 5)}, and that could explain the "
-        f"score's lead. {_NAME_THE_CAUSES} If the treatment caused those differences, set adjust to false."
-    )
 
 
 def _on_training_rows(study: Study, measures: Measures, score_col: ScoreColumns) -> bool:
@@ -260,8 +178,8 @@ def _result(
         doubt=doubt,
         on_training_rows=on_training_rows,
         experiment=experiment,
-        score=", ".join(_names([score_col])),
-        rival=", ".join(_names([compare_col])) or None,
+        score=", ".join(scores.column_names([score_col])),
+        rival=", ".join(scores.column_names([compare_col])) or None,
         metrics=measures.metrics(),
         curve=measures.curve(),
         rival_curve=measures.curve("rival") if "rival" in counted else None,

@@ -77,16 +77,25 @@ class Measures:
     def beats_random(self) -> bool:
         if self.is_too_small() or len(self.counts.rankings["score"].fine.rows) == 1:
             return False
-        qini, area = self.areas["qini"], self.areas["qini_area"].value
+        # Estimated propensities leave the treated rows a little unevenly spread along the ranking. That
+        # bends the Qini curve, but not the uplift curve, so then both must agree.
+        tested = [
+            self.areas[name] for name in ("qini", "auuc")[: 1 + ("baseline" in self.counts.survey.names)]
+        ]
         sums = self.counts.found["score"]["fine"]
         size = np.abs(sums[:, 2::2]).sum() / self.total_weight + abs(self.counts.survey.centre) * 1e-5
-        return bool(area > _ROUNDING * size and qini.value > self.confidence.margin(qini.variance()))
+        above_zero = all(area.value > self.confidence.margin(area.variance()) for area in tested)
+        return bool(above_zero and self.areas["qini_area"].value > _ROUNDING * size)
+
+    @cached_property
+    def score_gap(self) -> Figure:
+        return self._ranked("score", curves.imbalance)["gap"]
 
     def score_balance(self) -> float:
         """A p-value for "the score does not predict the arm", with Bonferroni's correction."""
         if self.is_too_small():
             return 1.0
-        gap = self._ranked("score", curves.imbalance)["gap"]
+        gap = self.score_gap
         variance = np.where(np.abs(gap.value) > _ROUNDING, np.maximum(gap.variance(), _ROUNDING**4), 0)
         freedom = self.counts.survey.n_units - 2
         squared = ratio(gap.value**2, variance).max() * freedom / (freedom + 2)

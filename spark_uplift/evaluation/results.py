@@ -1,6 +1,5 @@
-"""What `check_experiment` and `evaluate` return: plain numbers and pandas frames, which outlive the session."""
+"""What `check_experiment` and `evaluate` return: numbers and pandas frames that outlive the session."""
 
-import json
 import os
 from dataclasses import dataclass, fields
 from pathlib import Path
@@ -25,7 +24,7 @@ class Ids(NamedTuple):
 def _plain(value: Any) -> Any:
     if isinstance(value, pd.DataFrame):
         table = value.reset_index(drop=value.index.name is None).astype(object)
-        return json.loads(json.dumps(table.where(table.notna(), None).to_dict("records")))
+        return table.where(table.notna(), None).to_dict("records")
     if isinstance(value, ExperimentCheck):
         return value.to_dict()
     return value._asdict() if isinstance(value, Ids) else value

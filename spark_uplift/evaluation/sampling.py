@@ -5,28 +5,24 @@ from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
-from pyspark.ml.functions import vector_to_array
-from pyspark.ml.linalg import VectorUDT
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
-from pyspark.sql import types as T
 
 from spark_uplift.core.settings import MAX_FEATURES
 from spark_uplift.errors import InputError
-from spark_uplift.evaluation.snapshot import collect_columns
-from spark_uplift.spark.columns import find_column
+from spark_uplift.evaluation.snapshot import collect_arrays
 from spark_uplift.spark.experiment import Experiment
+from spark_uplift.spark.inputs import training_columns
 
 SAMPLE_ROWS = 100_000
 _SAMPLE_VALUES = 10_000_000
 _TICKETS = 1 << 40
 MISSING_LEVEL = "(missing)"
-SCALAR_TYPES = (T.NumericType, T.BooleanType, T.StringType, T.DateType, T.TimestampType, T.TimestampNTZType)
 
 
 @dataclass(frozen=True)
 class Feature:
-    """`values` is text for a category. Otherwise it is a double or null: days or seconds, for times."""
+    """`values` is text for a category. Otherwise it is a double or null: days or microseconds, for times."""
 
     name: str
     kind: str  # category, number, date or timestamp
@@ -37,32 +33,24 @@ def _number(name: str, values: Column, kind: str = "number") -> Feature:
     return Feature(name, kind, F.nanvl(values.cast("double"), F.lit(None).cast("double")))
 
 
-def _features_of(df: DataFrame, name: str, categorical: bool) -> list[Feature]:
-    column, data_type = find_column(df, name)
-    if isinstance(data_type, VectorUDT):
-        column, data_type = vector_to_array(column), T.ArrayType(T.DoubleType())
-    if isinstance(data_type, T.ArrayType) and isinstance(data_type.elementType, T.NumericType):
-        first = df.filter(find_column(df, name)[0].isNotNull()).select(F.size(column)).first()
+def _features_of(df: DataFrame, name: str, values: Column, kind: str, categorical: bool) -> list[Feature]:
+    if kind == "array":
+        first = df.filter(values.isNotNull()).select(F.size(values)).first()
         width = min(first[0], MAX_FEATURES + 1) if first else 0
-        return [_number(f"{name}[{i}]", F.get(column, i)) for i in range(width)]
-    if not isinstance(data_type, SCALAR_TYPES):
-        raise InputError(
-            f"Column {name!r} holds {data_type.simpleString()}, which cannot be a feature. "
-            "Take it out of feature_cols."
-        )
-    if categorical or isinstance(data_type, T.StringType | T.BooleanType):
-        return [Feature(name, "category", F.coalesce(column.cast("string"), F.lit(MISSING_LEVEL)))]
-    if isinstance(data_type, T.DateType):
-        return [_number(name, F.unix_date(column), "date")]
-    if isinstance(data_type, T.TimestampNTZType):
-        since = column - F.expr("TIMESTAMP_NTZ '1970-01-01 00:00:00'")
-        return [_number(name, since.cast("long"), "timestamp")]
-    return [_number(name, column, "timestamp" if isinstance(data_type, T.TimestampType) else "number")]
+        return [_number(f"{name}[{i}]", F.get(values, i)) for i in range(width)]
+    if categorical or kind in ("string", "boolean"):
+        text = (values.cast("boolean") if kind == "boolean" else values).cast("string")
+        return [Feature(name, "category", F.coalesce(text, F.lit(MISSING_LEVEL)))]
+    return [_number(name, values, "number" if kind == "integer" else kind)]
 
 
 def read_features(df: DataFrame, names: Sequence[str], categorical: Sequence[str]) -> list[Feature]:
     as_levels = {name.casefold() for name in categorical}
-    features = [feature for name in names for feature in _features_of(df, name, name.casefold() in as_levels)]
+    features = [
+        feature
+        for name, values, kind in training_columns(df, list(names))
+        for feature in _features_of(df, name, values, kind, name.casefold() in as_levels)
+    ]
     if len(features) > MAX_FEATURES:
         raise InputError(f"There are more than {MAX_FEATURES:,} features. List fewer in feature_cols.")
     return features
@@ -103,7 +91,7 @@ def draw_sample(
         drawn = df if rate >= 1 else df.filter(F.pmod(ticket, F.lit(_TICKETS)) < int(rate * _TICKETS))
         grouped = drawn.groupBy(*(column.alias(name) for name, column in keys.items()))
         distinct = grouped.agg(*(column.alias(name) for name, column in aggregates.items()))
-        rows = pd.DataFrame(collect_columns(distinct, {name: F.col(name) for name in keys | aggregates}))
+        rows = pd.DataFrame(collect_arrays(distinct))
         if rate >= 1 or len(rows) >= wanted // 20:
             break
         # Few distinct rows came back, so most rows are copies, and a larger share is still small.

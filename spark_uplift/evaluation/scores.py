@@ -25,6 +25,10 @@ def has_column(df: DataFrame, name: str) -> bool:
     return name.casefold() in {column.casefold() for column in df.columns}
 
 
+def column_names(given: Sequence[ScoreColumns | None]) -> list[str]:
+    return [name for one in given if one for name in ([one] if isinstance(one, str) else one.values())]
+
+
 def model_facts(df: DataFrame, score_col: ScoreColumns) -> dict[str, Any]:
     """What `transform` recorded about the model behind this score. Empty for any other column."""
     if not isinstance(score_col, str):
@@ -33,12 +37,24 @@ def model_facts(df: DataFrame, score_col: ScoreColumns) -> dict[str, Any]:
 
 
 def is_map(df: DataFrame, name: str) -> bool:
-    return has_column(df, name) and isinstance(find_column(df, name)[1], T.MapType)
+    """A map that was saved in a JSON file comes back as a struct, and from CSV or a database as text."""
+    return has_column(df, name) and isinstance(
+        find_column(df, name)[1], T.MapType | T.StructType | T.StringType
+    )
+
+
+def _map_column(df: DataFrame, name: str) -> Column:
+    column, data_type = find_column(df, name)
+    if isinstance(data_type, T.MapType):
+        return column
+    return F.from_json(
+        F.to_json(column) if isinstance(data_type, T.StructType) else column, "map<string,double>"
+    )
 
 
 def map_keys(df: DataFrame, name: str) -> list[str]:
-    column = find_column(df, name)[0]
-    first = df.select(F.map_keys(column)).filter(column.isNotNull()).first()
+    column = _map_column(df, name)
+    first = df.filter(column.isNotNull()).select(F.map_keys(column)).first()
     return sorted(first[0]) if first else []
 
 
@@ -57,7 +73,7 @@ def finite_column(df: DataFrame, name: str, rules: list[Rule], lowest: float = -
 
 
 def _map_entries(df: DataFrame, name: str, arms: Sequence[str], rules: list[Rule]) -> list[Column]:
-    entries = [find_column(df, name)[0][arm].cast("double") for arm in arms]
+    entries = [_map_column(df, name)[arm].cast("double") for arm in arms]
     rules.extend(
         Rule(
             entry.between(-_LARGEST, _LARGEST),
@@ -136,6 +152,9 @@ class Prices:
     upfront: list[Column]
     on_conversion: list[Column] | None  # Paid for each unit of the outcome under that treatment.
     expected: list[Column]  # Upfront, plus the predicted payment on conversion.
+
+    def nets(self, effects: Sequence[Column], costs: Sequence[Column]) -> list[Column]:
+        return [self.value * effect - cost for effect, cost in zip(effects, costs, strict=True)]
 
 
 def read_prices(

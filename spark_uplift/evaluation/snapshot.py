@@ -1,25 +1,30 @@
 """Reading a few columns of a frame once, so that later passes are cheap and all see the same rows."""
 
-import pickle
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial, reduce
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
-from pyspark.errors import PySparkException
+from pyspark import TaskContext
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 
 from spark_uplift.errors import InputError
 from spark_uplift.evaluation.passes import Block, LocalRows, Rows, Summary, merge
+from spark_uplift.spark.caching import cache
+from spark_uplift.spark.messages import SCHEMA, Batches, collected, from_batches, shuffled, to_batches
 
 LOCAL_ROWS = 1_000_000  # Up to here the driver holds the rows, and every distinct score is a point.
 _BLOCK_BYTES = 8 << 20
-_DIRECT_BLOCKS = 128  # With more, executors merge the summaries, so the driver's traffic stays bounded.
+_TASK_ROWS = 2_000_000  # A pass is so cheap that fewer rows do not repay starting a task.
+_DIRECT_TASKS = 64  # With more, executors merge the summaries, so the driver's traffic stays bounded.
 _MERGERS = 16
+_BLOCK, _COUNTS = range(2)  # The keys of the cached messages.
+CHANGED = "Its source is not deterministic, or was written to meanwhile. Save it, and use the saved copy."
 
 
 @dataclass(frozen=True)
@@ -61,83 +66,92 @@ def _tables(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.Table]:
         yield pa.Table.from_batches(held)
 
 
-def _pack(
-    batches: Iterable[pa.RecordBatch], n_rules: int, prepare: Callable[[Block], Block]
-) -> Iterator[pa.RecordBatch]:
+def _arrays(table: pa.Table) -> Block:
+    return {name: table[name].to_numpy() for name in table.column_names}
+
+
+def _pack(batches: Batches, n_rules: int, prepare: Callable[[Block], Block]) -> Iterator[tuple[int, object]]:
     for table in _tables(batches):
-        counts = np.bincount(table["broken"].to_numpy(), minlength=n_rules + 1)
-        block = {}
+        block = _arrays(table)
+        counts = np.bincount(block.pop("broken"), minlength=n_rules + 1)
+        yield _COUNTS, counts
         if not counts[:n_rules].any():
-            block = prepare({name: table[name].to_numpy() for name in table.column_names if name != "broken"})
-        yield pa.record_batch([[pickle.dumps(block, protocol=5)], [counts.tolist()]], ["block", "counts"])
+            yield _BLOCK, prepare(block)
 
 
-def _summarise(
-    batches: Iterable[pa.RecordBatch], summary_of: Callable[[Block], Summary]
-) -> Iterator[pa.RecordBatch]:
-    total = None
-    for batch in batches:
-        for cell in batch.column(0):
-            summary = summary_of(pickle.loads(cell.as_buffer()))
-            total = summary if total is None else merge(total, summary)
-    if total is not None:
-        yield pa.record_batch([[pickle.dumps(total, protocol=5)]], ["summary"])
+def _contents(batches: Batches) -> Iterator[Any]:
+    return (message for _, message in from_batches(batches))
+
+
+def _summary(batches: Batches, summary_of: Callable[[Block], Summary]) -> Iterator[Summary]:
+    summaries = map(summary_of, _contents(batches))
+    for first in summaries:
+        yield reduce(merge, summaries, first)
+
+
+def _summary_to_merge(batches: Batches, summary_of: Callable[[Block], Summary]) -> Batches:
+    task = TaskContext.get()
+    key = task.partitionId() if task else 0
+    return to_batches((key, summary) for summary in _summary(batches, summary_of))
 
 
 @dataclass(frozen=True)
 class ClusterRows:
-    """Rows cached on the executors: each binary cell of `blocks` is one block."""
+    """Blocks cached on the executors."""
 
     blocks: DataFrame
-    n_blocks: int
+    n_tasks: int
     n_rows: int
 
     def summarise(self, summary_of: Callable[[Block], Summary]) -> Summary:
-        parts = self.blocks.mapInArrow(partial(_summarise, summary_of=summary_of), "summary binary")
-        if self.n_blocks > _DIRECT_BLOCKS:
-            parts = parts.repartition(_MERGERS).mapInArrow(
-                partial(_summarise, summary_of=dict), "summary binary"
-            )
-        return reduce(merge, (pickle.loads(row[0]) for row in parts.collect()))
+        messages = self.blocks.coalesce(self.n_tasks)
+        if self.n_tasks > _DIRECT_TASKS:
+            parts = messages.mapInArrow(partial(_summary_to_merge, summary_of=summary_of), SCHEMA)
+            messages, summary_of = shuffled(parts, _MERGERS), dict
+        return reduce(merge, collected(messages, partial(_summary, summary_of=summary_of)))
 
 
-def _collected(blocks: DataFrame) -> Block:
-    parts = [pickle.loads(row[0]) for row in blocks.collect()]
-    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]} if parts else {}
+def _joined(blocks: list[Block]) -> Block:
+    return {name: np.concatenate([block[name] for block in blocks]) for name in blocks[0]} if blocks else {}
 
 
-def _packed(
-    df: DataFrame, columns: dict[str, Column], rules: list[Rule], prepare: Callable[[Block], Block]
-) -> DataFrame:
-    narrow = df.select(*(column.alias(name) for name, column in columns.items()), _first_broken(rules))
-    return narrow.mapInArrow(
-        partial(_pack, n_rules=len(rules), prepare=prepare), "block binary, counts array<long>"
-    )
+def collect_arrays(df: DataFrame) -> Block:
+    """A small frame's columns. Unlike toPandas, this uses Arrow whatever the session's confs."""
+    return _joined(collected(df, lambda batches: map(_arrays, _tables(batches))))
 
 
-def collect_columns(df: DataFrame, columns: dict[str, Column]) -> Block:
-    """Columns of a small frame as arrays. Unlike toPandas, this uses Arrow whatever the session's confs."""
-    return _collected(_packed(df, columns, [], dict).select("block"))
+def _check_counts(rules: list[Rule], per_block: list[np.ndarray], n_rows: int) -> None:
+    counts = Counter(dict(enumerate(np.sum(per_block, axis=0).tolist())) if per_block else {})
+    _refuse_broken(rules, counts)
+    if counts.total() != n_rows:
+        raise InputError(f"The input had {n_rows:,} rows, and then {counts.total():,}. {CHANGED}")
 
 
 @contextmanager
 def snapshot(
-    df: DataFrame, columns: dict[str, Column], rules: list[Rule], prepare: Callable[[Block], Block] = dict
+    df: DataFrame,
+    n_rows: int,
+    columns: dict[str, Column],
+    rules: list[Rule],
+    prepare: Callable[[Block], Block],
 ) -> Iterator[Rows]:
     """Check the rules and hold the columns, as `prepare` leaves them, until the context ends."""
-    packed = _packed(df, columns, rules, prepare)
+    narrow = df.select(*(column.alias(name) for name, column in columns.items()), _first_broken(rules))
+    pack = partial(_pack, n_rules=len(rules), prepare=prepare)
+    if n_rows <= LOCAL_ROWS:
+        messages = collected(narrow, pack)
+        _check_counts(rules, [counts for key, counts in messages if key == _COUNTS], n_rows)
+        yield LocalRows(_joined([block for key, block in messages if key == _BLOCK]), n_rows)
+        return
+
+    def packed(fragment_bytes: int) -> DataFrame:
+        return narrow.mapInArrow(lambda batches: to_batches(pack(batches), fragment_bytes), SCHEMA)
+
+    cached = cache(df.sparkSession, packed)
     try:
-        packed, cached = packed.persist(), True
-    except PySparkException:  # Older serverless compute has no cache: each pass reads the source.
-        cached = False
-    try:
-        per_block = [row[0] for row in packed.select("counts").collect()]
-        counts = Counter({i: sum(column) for i, column in enumerate(zip(*per_block, strict=True))})
-        _refuse_broken(rules, counts)
-        if counts.total() <= LOCAL_ROWS:
-            yield LocalRows(_collected(packed.select("block")), counts.total())
-        else:
-            yield ClusterRows(packed.select("block"), len(per_block), counts.total())
+        cached.frame.count()  # Fills the cache with the source's own parallelism.
+        blocks, counts = (cached.frame.filter(F.col("key") == key) for key in (_BLOCK, _COUNTS))
+        _check_counts(rules, collected(counts.coalesce(1), _contents), n_rows)
+        yield ClusterRows(blocks, 2 + n_rows // _TASK_ROWS, n_rows)
     finally:
-        if cached:
-            packed.unpersist()
+        cached.release()

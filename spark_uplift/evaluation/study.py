@@ -15,13 +15,12 @@ from spark_uplift.evaluation.balance import CLEAR, balance_table
 from spark_uplift.evaluation.counting import count, prepare
 from spark_uplift.evaluation.measuring import Measures
 from spark_uplift.evaluation.sampling import Sample, draw_sample, read_features
-from spark_uplift.evaluation.snapshot import Rule, snapshot
+from spark_uplift.evaluation.snapshot import CHANGED, Rule, snapshot
 from spark_uplift.evaluation.tallies import N_GROUPS
 from spark_uplift.spark.columns import id_hash
 from spark_uplift.spark.experiment import Experiment, scan_experiment
 
 SUSPECT = 0.01  # A p-value for balance below this is worth the cost of fitting an adjustment.
-_CHANGED = "Its source is not deterministic, or was written to meanwhile. Save it, and use the saved copy."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -117,10 +116,6 @@ class Study:
         }
         columns = {name: column for name, column in known.items() if column is not None} | columns
         unchanged = (experiment.arm >= 0) & (F.abs(experiment.outcome) < float("inf"))
-        rules = [*rules, Rule(unchanged, "The input changed between two reads,", _CHANGED)]
-        with snapshot(self.df, columns | self.adjustment, rules, prepare) as rows:
-            if rows.n_rows != experiment.n_rows:
-                raise InputError(
-                    f"The input had {experiment.n_rows:,} rows, and then {rows.n_rows:,}. {_CHANGED}"
-                )
+        rules = [*rules, Rule(unchanged, "The input changed between two reads,", CHANGED)]
+        with snapshot(self.df, experiment.n_rows, columns | self.adjustment, rules, prepare) as rows:
             return Measures(count(rows, len(experiment.arms), experiment.binary), experiment.arms, self.level)

@@ -71,7 +71,7 @@ class Targeting:
         ):  # One score for all treatments: they are mixed as in the experiment.
             rows = [treatment["rows"] for treatment in self.experiment.by_arm[1:]]
             costs = [sum((cost * (n / sum(rows)) for cost, n in zip(costs, rows, strict=True)), F.lit(0.0))]
-        nets = [prices.value * effect - cost for effect, cost in zip(self.effects, costs, strict=True)]
+        nets = prices.nets(self.effects, costs)
         self.columns["spend"] = scores.pick(costs, scores.best_treatment(nets))
         self.columns["yield"] = scores.greatest(nets) / F.greatest(self.columns["spend"], F.lit(_FREE))
         self._offer("yield", nets)

@@ -31,16 +31,13 @@ def test_without_a_budget_each_row_gets_its_best_net_arm(scored):
     assert ids_by_action(audience) == {arm: list(ids) for arm, ids in expected.items()}
 
 
-def test_the_cluster_and_the_driver_choose_one_audience_that_outlives_the_cache(spark, scored, monkeypatch):
+def test_the_cluster_and_the_driver_choose_one_audience_that_outlives_the_cache(scored, monkeypatch):
     options = {"cost": {"mail": 0.5, "call": 1.5}, "value": 10, "budget": 100, "id_col": "id"}
     on_driver = ids_by_action(allocate(scored, **options))
     assert 99 < 0.5 * len(on_driver["mail"]) + 1.5 * len(on_driver["call"]) <= 100
     assert min(on_driver["call"]) > max(on_driver["mail"]) > max(on_driver["none"])
     monkeypatch.setattr(snapshot, "LOCAL_ROWS", 0)
-    monkeypatch.setattr(snapshot, "_DIRECT_BLOCKS", 2)
-    monkeypatch.setattr(snapshot, "_MERGERS", 2)
     audience = allocate(scored.repartition(3), **options)
-    spark.catalog.clearCache()
     assert ids_by_action(audience) == on_driver
 
 

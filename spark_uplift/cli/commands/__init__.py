@@ -32,6 +32,11 @@ COMMANDS = (
     "train",
     "score",
     "show",
+    "check",
+    "evaluate",
+    "allocate",
+    "rank-features",
+    "export-sql",
 )
 
 

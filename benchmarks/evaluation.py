@@ -1,0 +1,246 @@
+"""Measure evaluation: the coverage of its intervals, its verdicts on confounded data, and its speed.
+
+python benchmarks/evaluation.py coverage [--draws 1000]
+python benchmarks/evaluation.py confounding [--draws 5]
+python benchmarks/evaluation.py speed --data FOLDER [--only evaluate allocate tree sklift]
+
+FOLDER holds the Parquet files of: spark-uplift generate criteo_like --n 13979592 --output FOLDER
+"""
+
+import argparse
+import tempfile
+import time
+import warnings
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from spark_uplift.evaluation.counting import count, prepare
+from spark_uplift.evaluation.measuring import Measures
+from spark_uplift.evaluation.passes import LocalRows
+from spark_uplift.evaluation.tallies import N_GROUPS
+
+CRITEO_FEATURES = [f"f{i}" for i in range(12)]
+POPULATION = 4_000_000
+
+
+def binary(rng, n):
+    x, arm = rng.random(n), rng.random(n) < 0.5
+    return {"score": x - 0.25, "arm": arm, "outcome": rng.random(n) < 0.2 + 0.2 * x + arm * (0.4 * x - 0.1)}
+
+
+def rare_and_uneven(rng, n):
+    x, arm = rng.random(n), rng.random(n) < 0.85
+    return {
+        "score": x - 0.25,
+        "arm": arm,
+        "outcome": rng.random(n) < (0.02 + 0.08 * x**2) * (1 + 0.5 * arm * x),
+    }
+
+
+def tied_scores(rng, n):
+    block = binary(rng, n)
+    return block | {"score": np.floor(block["score"] * 4) / 4 + 0.01}
+
+
+def spend(rng, n):
+    block = binary(rng, n)
+    return block | {"outcome": block["outcome"] * (rng.random(n) < 0.1) * rng.lognormal(4, 0.8, n)}
+
+
+def three_arms(rng, n):
+    x, arm = rng.uniform(-1, 1, n), rng.choice(3, n, p=[0.3, 0.2, 0.5])
+    offer = np.where(x > 0, 1, 2)
+    outcome = x + np.choose(arm, [0 * x, x, -x]) + rng.normal(size=n)
+    return {
+        "score": abs(x) - 0.2,
+        "arm": arm,
+        "outcome": outcome,
+        "score_offer": offer,
+        "policy_offer": offer,
+    }
+
+
+def known_propensity(rng, n):
+    x = rng.random(n)
+    chance = 0.15 + 0.7 * x
+    arm = rng.random(n) < chance
+    outcome = 2 * x + arm * x + rng.normal(size=n)
+    return {
+        "score": x - 0.25,
+        "arm": arm,
+        "outcome": outcome,
+        "propensity": np.where(arm, chance, 1 - chance),
+    }
+
+
+def five_rows_an_id(rng, n):
+    unit = np.arange(n) // 5
+    x, arm, habit = rng.random(n // 5)[unit], (rng.random(n // 5) < 0.5)[unit], rng.normal(size=n // 5)[unit]
+    outcome = x + arm * x + habit + rng.normal(size=n)
+    return {
+        "score": x - 0.25,
+        "arm": arm,
+        "outcome": outcome,
+        "group": rng.integers(N_GROUPS, size=n // 5)[unit],
+    }
+
+
+DESIGNS = {
+    binary: 3_000,
+    rare_and_uneven: 20_000,
+    tied_scores: 3_000,
+    spend: 20_000,
+    three_arms: 3_000,
+    known_propensity: 3_000,
+    five_rows_an_id: 5_000,
+}
+
+
+def measures_of(block):
+    block = block | {
+        "arm": block["arm"].astype(np.int8),
+        "outcome": block["outcome"].astype(float),
+        "policy": (block["score"] <= 0).astype(np.int8),
+    }
+    n_arms, is_binary = int(block["arm"].max()) + 1, bool(np.isin(block["outcome"], [0, 1]).all())
+    counts = count(LocalRows(prepare(block), len(block["arm"])), n_arms, is_binary)
+    return Measures(counts, [str(arm) for arm in range(n_arms)], 0.95)
+
+
+def intervals(design, rng, n):
+    """Each figure's value, lower end and upper end in one draw."""
+    block = design(rng, n)
+    measures = measures_of(block | {"rival": block["score"] + rng.normal(0, 0.3, n)})
+    metrics, policies = measures.metrics(), measures.policies()
+    found = {name: metrics.loc[name] for name in ("qini", "auuc", "autoc", "criteo_auuc")}
+    found["top 30%"] = measures.curve().loc[30, ["effect", "effect_lower", "effect_upper"]]
+    found["policy"] = policies.loc["model", ["gain", "gain_lower", "gain_upper"]]
+    found["paired"] = measures.comparison().loc["qini", ["difference", "lower", "upper"]]
+    return pd.DataFrame({name: ends.to_numpy() for name, ends in found.items()})
+
+
+def coverage(args):
+    rows = {}
+    for design, n in DESIGNS.items():
+        if args.only and design.__name__ not in args.only:
+            continue
+        rng = np.random.default_rng(0)
+        truth = sum(intervals(design, rng, POPULATION // 4).loc[0] for _ in range(4)) / 4
+        draws = (intervals(design, rng, n) for _ in range(args.draws))
+        covered = sum((draw.loc[1] <= truth) & (truth <= draw.loc[2]) for draw in draws)
+        covered["noise beats random"] = 0
+        for _ in range(args.draws):
+            block = design(rng, n)
+            noise = rng.normal(size=n) if "group" not in block else rng.normal(size=n // 5).repeat(5)
+            covered["noise beats random"] += measures_of(block | {"score": noise}).beats_random()
+        rows[f"{design.__name__}, {n:,} rows"] = 100 * covered / args.draws
+        print(pd.DataFrame(rows).T.tail(1).round(1).to_string(header=len(rows) == 1), flush=True)
+
+
+def start_spark():
+    from pyspark.sql import SparkSession
+
+    builder = SparkSession.builder.master("local[2]").config("spark.driver.memory", "6g")
+    spark = (
+        builder.config("spark.ui.enabled", False).config("spark.ui.showConsoleProgress", False).getOrCreate()
+    )
+    spark.sparkContext.setLogLevel("ERROR")
+    return spark
+
+
+def confounding(args):
+    """Nie and Wager's setup C has one effect for everybody, so any positive verdict on it is wrong."""
+    from pyspark.sql import functions as F
+
+    from spark_uplift import evaluate
+    from spark_uplift.datasets import nie_wager
+
+    spark, rows = start_spark(), []
+    cases = [("C", score) for score in ("x1", "x2 + x3", "-x2 - x3")] + [
+        ("A", "true_uplift"),
+        ("D", "true_uplift"),
+    ]
+    for seed in range(args.draws):
+        for setup, score in cases:
+            df = nie_wager(spark, 20_000, setup=setup, seed=seed).withColumn("uplift", F.expr(score))
+            features = [name for name in df.columns if name.startswith("x")]
+            ways = {
+                "adjust=False": {"adjust": False},
+                "bare score": {},
+                "features": {"feature_cols": features},
+            }
+            rows.append(
+                {"case": f"{setup}: {score}"} | {w: evaluate(df, **ways[w]).beats_random for w in ways}
+            )
+    print(
+        f"Draws of {args.draws} in which the score beats random:\n{pd.DataFrame(rows).groupby('case').sum()}"
+    )
+
+
+def scikit_uplift_with_bootstrap(folder, draws):
+    from sklift.metrics import qini_auc_score
+
+    rows = pd.read_parquet(folder, columns=["visit", "uplift", "treatment"]).to_numpy().T
+    warnings.simplefilter("ignore", FutureWarning)
+    start, rng = time.perf_counter(), np.random.default_rng(0)
+    qini = qini_auc_score(*rows)
+    print(f"scikit-uplift, no interval: {time.perf_counter() - start:.1f} s, qini {qini:.9f}", flush=True)
+    for _ in range(draws):
+        qini_auc_score(*rows[:, rng.integers(rows.shape[1], size=rows.shape[1])])
+    print(f"scikit-uplift, {draws} bootstrap draws: {time.perf_counter() - start:.1f} s")
+
+
+def speed(args):
+    from pyspark.sql import functions as F
+
+    from spark_uplift import UpliftTree, allocate, evaluate
+
+    spark = start_spark()
+    data, folder = spark.read.parquet(args.data), args.scores or tempfile.mkdtemp() + "/scores"
+    if not Path(folder).exists():
+        # A noisy model whose scores are all distinct, which is the hardest case for ranking.
+        noise = F.xxhash64("id") / 2.0**63
+        data.withColumn("uplift", F.col("true_uplift") * (1 + noise / 2) + noise / 200).write.parquet(folder)
+    scored = spark.read.parquet(folder)
+
+    def evaluated(df, **options):
+        result = evaluate(df, "treatment", "visit", **options)
+        return f"qini {result.qini:.9f} within {result.qini_error_bound:.1e}, beats random: {result.beats_random}"
+
+    def allocated(df):
+        audience = allocate(df, cost=0.01, value=4, budget=10_000, id_col="id")
+        return dict(audience.groupBy("action").count().collect())
+
+    def fitted(df):
+        model = UpliftTree(feature_cols=CRITEO_FEATURES, outcome_col="visit", id_col="id").fit(df)
+        return f"{len(model.segments())} leaves"
+
+    runs = [
+        ("evaluate", "with features", lambda df: evaluated(df, feature_cols=CRITEO_FEATURES, id_col="id")),
+        ("evaluate", "a bare score", evaluated),
+        ("allocate", "and count the actions", allocated),
+        ("tree", "with the defaults", fitted),
+    ]
+    for name, how, run in runs:
+        if not args.only or name in args.only:
+            run(scored.filter("id < 1100000"))  # Compiles the kernels and starts the workers.
+            start = time.perf_counter()
+            outcome = run(scored)
+            print(f"{name}, {how}: {time.perf_counter() - start:.1f} s; {outcome}", flush=True)
+    if not args.only or "sklift" in args.only:
+        spark.stop()
+        scikit_uplift_with_bootstrap(folder, args.draws)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("what", choices=["coverage", "confounding", "speed"])
+    parser.add_argument("--draws", type=int)
+    parser.add_argument("--data")
+    parser.add_argument("--scores", help="A folder in which to keep the scored rows between runs.")
+    parser.add_argument("--only", nargs="+", help="Some of the designs, or of the things to time.")
+    args = parser.parse_args()
+    args.draws = args.draws or {"coverage": 1000, "confounding": 5, "speed": 20}[args.what]
+    {"coverage": coverage, "confounding": confounding, "speed": speed}[args.what](args)

@@ -1,0 +1,37 @@
+"""Choose an action for every row, for the most expected net value within a budget."""
+
+from argparse import Namespace
+from dataclasses import replace
+from typing import Any
+
+from spark_uplift.cli.options import INPUT, OUTPUT, SPARK, Option, values_of
+from spark_uplift.cli.prices import PRICES, SCORES, prices_of, read_scored
+from spark_uplift.cli.session import start_spark
+
+OPTIONS = [
+    *SCORES,
+    Option("id_col", str, "Breaks ties between rows."),
+    Option("control", object, "The name for no treatment, if the scores do not tell it."),
+    *(replace(option, required=option.name == "cost") for option in PRICES),
+    Option("budget", float, "The most to spend in all. No limit unless set.", group="prices"),
+    *INPUT,
+    *OUTPUT,
+    *SPARK,
+]
+
+
+def run(args: Namespace) -> dict[str, Any]:
+    prices = prices_of(args)
+    spark = start_spark(args)
+    from spark_uplift.cli.tables import check_output, write_output
+    from spark_uplift.evaluation.allocating import allocate, totals_by_action
+
+    check_output(spark, args)
+    scored = read_scored(args, list(prices.values()))
+    options = prices | values_of(args, "score_col", "control")
+    audience = allocate(scored, budget=args.budget, id_col=args.id_col, **options)
+    totals = totals_by_action(audience, **options)  # Before the write, which may replace the input.
+    n_rows = write_output(spark, args, audience)
+    print(totals.to_string(index=False, formatters={"rows": "{:,}".format}, float_format="{:,.2f}".format))
+    print(f"\nWrote {n_rows:,} rows with their actions to {args.output}. Spend and net gain are predictions.")
+    return {"output": args.output, "rows": n_rows, "actions": totals.to_dict("records")}

@@ -1,0 +1,25 @@
+"""Check an experiment: arm sizes, events, average effects, feature balance and repeated ids."""
+
+from argparse import Namespace
+from typing import Any
+
+from spark_uplift.cli.options import INPUT, SPARK, Option, optional, setting_options, values_of
+from spark_uplift.cli.session import start_spark
+
+_OWN = [
+    *setting_options("treatment_col", "outcome_col", "control"),
+    *optional(setting_options("feature_cols", "categorical_cols", "id_col", "weight_col", "propensity_col")),
+    Option("adjust", bool, "Correct the effects where features predict the arm.", True),
+    Option("interval", float, "The level of the intervals.", 0.95),
+]
+OPTIONS = [*_OWN, *INPUT, *SPARK]
+
+
+def run(args: Namespace) -> dict[str, Any]:
+    spark = start_spark(args)
+    from spark_uplift.cli.tables import read_input
+    from spark_uplift.evaluation.checking import check_experiment
+
+    check = check_experiment(read_input(spark, args), **values_of(args, *(option.name for option in _OWN)))
+    print(check)
+    return check.to_dict()

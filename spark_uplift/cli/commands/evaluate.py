@@ -1,0 +1,55 @@
+"""Judge a model or a score on held-out rows of an experiment, and write a report."""
+
+from argparse import Namespace
+from dataclasses import replace
+from typing import Any
+
+from spark_uplift.cli.local_files import check_text_output, write_text
+from spark_uplift.cli.options import (
+    INPUT,
+    OVERWRITE,
+    SPARK,
+    Option,
+    grouped,
+    optional,
+    setting_options,
+    values_of,
+)
+from spark_uplift.cli.prices import PRICES, SCORES, prices_of, read_scored
+
+_OWN = [
+    *(
+        replace(option, default=None, doc=f"{option.doc} The model's, or else {option.default}, unless set.")
+        for option in setting_options("treatment_col", "outcome_col")
+    ),
+    *optional(
+        setting_options(
+            "control", "feature_cols", "categorical_cols", "id_col", "weight_col", "propensity_col"
+        )
+    ),
+    Option("compare_col", str, "A rival score, to compare on the same rows."),
+    Option("action_col", str, "Actions to judge, such as those from allocate."),
+    Option("adjust", bool, "Correct for assignment that is not random, or withhold the verdict.", True),
+    Option("interval", float, "The level of the intervals.", 0.95),
+]
+_REPORT = [
+    Option("output", str, "A local file for the HTML report."),
+    Option("title", str, "The report's heading."),
+    OVERWRITE,
+]
+OPTIONS = [*SCORES, *_OWN, *PRICES, *INPUT, *grouped("output", _REPORT), *SPARK]
+
+
+def run(args: Namespace) -> dict[str, Any]:
+    if args.output:
+        check_text_output(args.output, args)
+    prices = prices_of(args)
+    scored = read_scored(args, [*prices.values(), args.compare_col])
+    from spark_uplift.evaluation.evaluating import evaluate
+
+    result = evaluate(scored, **values_of(args, "score_col", *(option.name for option in _OWN)), **prices)
+    print(result)
+    if args.output:
+        write_text(args.output, result.to_html(title=args.title), args)
+        print(f"\nWrote the report to {args.output}.")
+    return {"output": args.output, **result.to_dict()}

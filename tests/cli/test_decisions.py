@@ -1,0 +1,51 @@
+"""The commands check, evaluate and allocate."""
+
+import json
+
+import numpy as np
+import pandas as pd
+import pytest
+
+ROLES = ["--treatment-col", "arm", "--outcome-col", "bought", "--control", "no mail"]
+
+
+@pytest.fixture
+def trial(tmp_path):
+    rng = np.random.default_rng(0)
+    x, arm = rng.integers(0, 2, 3000), rng.choice(["no mail", "letter", "call"], 3000)
+    bought = rng.random(3000) < 0.2 + x * ((arm == "letter") * 0.3 + (arm == "call") * 0.6)
+    rows = pd.DataFrame({"id": range(3000), "x": x, "arm": arm, "bought": bought.astype(int), "postage": 0.5})
+    rows.to_csv(tmp_path / "trial.csv", index=False)
+    return tmp_path / "trial.csv"
+
+
+def test_check_prints_and_summarises_the_arms(spark, cli, trial):
+    run = cli(
+        "check", "--input", trial, *ROLES, "--feature-cols", "x", "--summary", trial.with_name("s.json")
+    )
+    assert run.code == 0 and "alike in every feature" in run.out
+    assert "no mail" in json.dumps(json.loads(trial.with_name("s.json").read_text()))
+
+
+def test_a_model_or_its_scores_in_csv_lead_to_a_report_and_an_audience(spark, cli, trial, tmp_path):
+    model, scores, report, audience = (tmp_path / name for name in ("model", "s.csv", "r.html", "a.csv"))
+    training = ["--feature-cols", "x", "--estimator", "tree", "--no-adjust", "--output", model]
+    assert cli("train", "--input", trial, "--where", "id < 1500", *ROLES, *training).code == 0
+    held_out = ["--input", trial, "--where", "id >= 1500", "--model", model]
+    run = cli("evaluate", *held_out, "--value", 10, "--cost", "letter=postage,call=2", "--output", report)
+    assert run.code == 0, run.err
+    assert "beats random targeting" in run.out and "Profit against budget" in report.read_text()
+    assert "--overwrite" in cli("evaluate", *held_out, "--output", report).err
+
+    assert cli("score", *held_out, "--output", scores).code == 0
+    prices = ["--value", 10, "--cost", "letter=postage,call=2", "--budget", 100, "--id-col", "id"]
+    run = cli("allocate", "--input", scores, *prices, "--output", audience)
+    assert run.code == 0, run.err
+    chosen = pd.read_csv(audience).query("action != 'no mail'")
+    assert chosen["action"].tolist() == ["letter"] * 200 and (chosen["x"] == 1).all()
+    assert "100.00" in run.out
+
+
+def test_a_malformed_cost_is_refused_before_spark_starts(cli, trial):
+    run = cli("allocate", "--input", trial, "--cost", "letter=1,2", "--output", trial.with_name("a.csv"))
+    assert run.code != 0 and "ARM=AMOUNT" in run.err
