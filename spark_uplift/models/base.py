@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from spark_uplift.core.features import Binner, Feature
 from spark_uplift.core.trees import Trees
+from spark_uplift.errors import InputError
 from spark_uplift.models.frames import frame_arrays
 
 if TYPE_CHECKING:
@@ -73,6 +74,16 @@ class Model(ABC):
     def interval(self) -> float | None:
         return self.training.settings.get("interval")
 
+    def _asked_level(self, interval: float | None) -> float | None:
+        """The level that a caller gave, or else the trained one."""
+        if interval is None:
+            return self.interval
+        if "interval" not in self.training.settings:
+            raise InputError(f"A {self.kind} model has no intervals. Fit a tree or a forest for those.")
+        if not isinstance(interval, float) or not 0 < interval < 1:
+            raise InputError(f"interval must be a level between 0 and 1, such as 0.95, not {interval!r}.")
+        return interval
+
     @property
     def feature_importances(self) -> "pd.Series":
         """Each feature's share in how much the predicted effect varies, largest first."""
@@ -119,7 +130,7 @@ class Model(ABC):
         import pandas as pd
 
         scores: dict[str, Any] = self.score(
-            frame_arrays(frame, self.binner.columns), interval or self.interval
+            frame_arrays(frame, self.binner.columns), self._asked_level(interval)
         )
         scores["best_arm"] = np.array(self.arms, object)[scores["best_arm"]]
         for name, arms in (("arm_uplift", self.arms[1:]), ("arm_outcome", self.arms)):
@@ -136,7 +147,7 @@ class Model(ABC):
         """A SELECT that scores `table`, in spark, duckdb, postgres, bigquery or snowflake SQL."""
         from spark_uplift.sql.query import to_sql
 
-        return to_sql(self, table, dialect, interval or self.interval)
+        return to_sql(self, table, dialect, self._asked_level(interval))
 
     def summary(self) -> dict[str, Any]:
         """The main facts, fit for JSON."""

@@ -68,7 +68,7 @@ class TreeModel(Model):
         )
 
     def _level(self, interval: float | None) -> float:
-        return interval or self.interval or _SHOWN_LEVEL
+        return self._asked_level(interval) or _SHOWN_LEVEL
 
     def outline(self, interval: float | None = None) -> list[OutlineNode]:
         """Every node, depth first."""
