@@ -25,6 +25,12 @@ def labelled_by_id(block: Block, id_hashes: np.ndarray, seed: int) -> Block:
     return _with_labels(block, units, units ^ block.content_hashes())
 
 
+def labelled_by_content(block: Block) -> Block:
+    """Until their copies are numbered, identical rows share their labels, and so can be brought together."""
+    hashes = block.content_hashes()
+    return _with_labels(block, hashes, hashes)
+
+
 def row_keys(block: Block) -> np.ndarray:
     """Equal for the rows that are copies of each other, labels included. Never zero."""
     labels = block.lot.astype(np.uint64) << np.uint64(8) | block.pouch

@@ -73,7 +73,7 @@ def _hash_rows(bins: np.ndarray, arm: np.ndarray, hashes: np.ndarray) -> None:
 
 @dataclass(frozen=True)
 class Block:
-    """Rows by column. The kernels need them sorted by pouch: see `packed`."""
+    """Rows by column. The kernels need them sorted by pouch: see `repacked`."""
 
     bins: np.ndarray  # uint8 [feature, row]
     arm: np.ndarray  # uint8
@@ -123,9 +123,6 @@ class Block:
         """The same rows with another arm, outcome, weight or baseline."""
         return replace(self, **arrays)
 
-    def packed(self) -> Self:
-        return self.take(np.argsort(self.pouch, kind="stable"))
-
     def in_canonical_order(self) -> Self:
         """Packed in an order that the rows alone fix, so that sums of floats over them repeat exactly."""
         labels = self.lot.astype(np.uint64) << np.uint64(40) | self.pouch.astype(np.uint64) << np.uint64(56)
@@ -164,7 +161,7 @@ class Block:
         return self._derived["minorities"]
 
 
-def batched(blocks: Iterable[Block], max_bytes: int, max_rows: float = np.inf) -> Iterator[list[Block]]:
+def batched(blocks: Iterable[Block], max_bytes: float, max_rows: float = np.inf) -> Iterator[list[Block]]:
     """Consecutive blocks, in lists that end once they reach either limit."""
     batch: list[Block] = []
     n_bytes = n_rows = 0
@@ -182,4 +179,6 @@ def batched(blocks: Iterable[Block], max_bytes: int, max_rows: float = np.inf) -
 def repacked(blocks: Iterable[Block]) -> Iterator[Block]:
     """The same rows in packed blocks of a good size."""
     for batch in batched(blocks, _BLOCK_BYTES, _BLOCK_ROWS):
-        yield Block.join(batch).packed()
+        rows = Block.join(batch)
+        by_pouch, n_parts = np.argsort(rows.pouch, kind="stable"), max(len(rows) // _BLOCK_ROWS, 1)
+        yield from (rows.take(part) for part in np.array_split(by_pouch, n_parts))

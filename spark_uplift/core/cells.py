@@ -2,10 +2,10 @@
 
 import math
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any, Self
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from llvmlite import ir
@@ -13,19 +13,35 @@ from numba import types
 from numba.extending import intrinsic
 
 from spark_uplift.core.blocks import CHUNK_ROWS, Block
-from spark_uplift.core.jit import inline, kernel
+from spark_uplift.core.jit import kernel
 from spark_uplift.core.layout import CELL_BYTES, N_BAGS, N_CHANNELS, ROWS, SQUARES, SUM, WEIGHT
 
 _UNWEIGHTED = np.empty(0)
+_NO_BASELINE = np.empty(0, np.float32)
 _TOTAL_BITS = 60  # Leaves room for a source that has grown a little since it was scanned.
 _ROW_BITS = 44  # More would only lengthen the messages.
-_MOST_ENCODED_BYTES = 50
+
+# A packed cell is one int64: the sum of unweighted outcomes, above the number of rows. It makes a
+# histogram a quarter of the size, so that deep levels stay in the CPU's cache.
+COUNT_BITS = 24
+PACKED_ROWS = 1 << 23  # With the block that passes it, as many rows as a packed cell can take.
+_COARSE_BITS = 15
 
 
 def _unit(largest: float, n_rows: int) -> float:
     """The power of two that is one step of a channel whose rows are at most `largest`."""
     bits = min(_ROW_BITS, _TOTAL_BITS - n_rows.bit_length())
     return math.ldexp(1.0, max(math.frexp(largest)[1] - bits, -1000))
+
+
+class Values(NamedTuple):
+    """A block's rows as `fill_cells` reads them. A weight or baseline that is absent is empty."""
+
+    outcome: np.ndarray
+    weight: np.ndarray
+    baseline: np.ndarray
+    centre: float
+    steps: tuple[float, ...]  # How many steps make 1 in each channel.
 
 
 @dataclass(frozen=True)
@@ -35,6 +51,7 @@ class Target:
     units: tuple[float, float, float, float]
     centre: float = 0.0
     uses_baseline: bool = False
+    exact_unit: float | None = None  # Set if the sums are coarse: the unit that they would have had.
 
     @classmethod
     def bounded(
@@ -58,17 +75,20 @@ class Target:
         units = (1.0, 1.0 if w is None else _unit(w, n_rows), _unit(wy, n_rows), _unit(wyy, n_rows))
         return cls(units, centre, uses_baseline)
 
-    @property
-    def steps(self) -> np.ndarray:
-        """How many steps make 1 in each channel."""
-        return 1 / np.array(self.units)
+    def coarse(self, reach: float) -> Self:
+        """Unweighted sums of 16-bit outcomes, with no squares: enough to choose splits, and packable."""
+        unit = math.ldexp(1.0, math.frexp(reach)[1] - _COARSE_BITS)
+        return replace(self, units=(1.0, 1.0, unit, 0.0), exact_unit=self.units[SUM])
 
-    def read(self, block: Block) -> tuple[np.ndarray, np.ndarray]:
-        """The rows' w (empty if all are 1) and y."""
-        y = block.outcome - self.centre if self.centre else block.outcome.astype(np.float64, copy=False)
-        if self.uses_baseline:
-            y = y - block.baseline
-        return (_UNWEIGHTED if block.weight is None else block.weight), y
+    @property
+    def packs(self) -> bool:
+        return self == COUNTED or self.exact_unit is not None
+
+    def read(self, block: Block) -> Values:
+        weight = _UNWEIGHTED if block.weight is None else block.weight
+        baseline = block.baseline if self.uses_baseline and block.baseline is not None else _NO_BASELINE
+        steps = tuple(1 / unit if unit else 0.0 for unit in self.units)
+        return Values(block.outcome, weight, baseline, float(self.centre), steps)
 
     def real(self, sums: np.ndarray) -> np.ndarray:
         return sums * np.array(self.units)
@@ -102,14 +122,19 @@ def borrowed_cells(n_cells: int) -> Iterator[np.ndarray]:
 
 @intrinsic
 def add_cell(typing_context: Any, targets: Any, target: Any, sources: Any, source: Any) -> Any:
-    """`targets[target] += sources[source]` as one vector instruction, which LLVM does not find alone."""
+    """`targets[target] += sources[source]` as one vector instruction, which LLVM does not find alone.
+
+    Arrays of one dimension hold packed cells.
+    """
+    width = N_CHANNELS if sources.ndim == 2 else 1
+    lanes = ir.VectorType(ir.IntType(64), width) if width > 1 else ir.IntType(64)
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         def address(position: int) -> Any:
             array = context.make_array(signature.args[position])(context, builder, arguments[position])
             index = context.cast(builder, arguments[position + 1], signature.args[position + 1], types.intp)
-            first = builder.gep(array.data, [builder.mul(index, index.type(N_CHANNELS))])
-            return builder.bitcast(first, ir.VectorType(ir.IntType(64), N_CHANNELS).as_pointer())
+            first = builder.gep(array.data, [builder.mul(index, index.type(width))])
+            return builder.bitcast(first, lanes.as_pointer())
 
         total = builder.add(builder.load(address(0), align=8), builder.load(address(2), align=8))
         builder.store(total, address(0), align=8)
@@ -119,26 +144,33 @@ def add_cell(typing_context: Any, targets: Any, target: Any, sources: Any, sourc
 
 
 @kernel
-def fill_cells(
-    w: np.ndarray, y: np.ndarray, start: int, stop: int, steps: np.ndarray, cells: np.ndarray
-) -> None:
-    """Write the cell of each row from `start` to `stop`."""
-    per_weight, per_sum, per_square = steps[WEIGHT], steps[SUM], steps[SQUARES]
-    weighted, weights, values = len(w) > 0, w[start:stop], y[start:stop]
+def fill_cells(values: Values, start: int, stop: int, cells: np.ndarray) -> None:
+    """Write the cell of each row from `start` to `stop`, packed if `cells` has one dimension."""
+    outcomes, weights, baselines = (
+        values.outcome[start:stop],
+        values.weight[start:stop],
+        values.baseline[start:stop],
+    )
+    weighted, centred, centre = len(weights) > 0, len(baselines) > 0, values.centre
+    _, per_weight, per_sum, per_square = values.steps
     flat = cells.reshape(-1)
-    for i in range(len(values)):
-        weight = weights[i] if weighted else 1.0
-        flat[N_CHANNELS * i + ROWS] = 1
-        flat[N_CHANNELS * i + WEIGHT] = np.int64(np.rint(weight * per_weight))
-        flat[N_CHANNELS * i + SUM] = np.int64(np.rint(weight * values[i] * per_sum))
-        flat[N_CHANNELS * i + SQUARES] = np.int64(np.rint(weight * values[i] * values[i] * per_square))
+    for i in range(len(outcomes)):
+        y = (outcomes[i] - centre) - (baselines[i] if centred else 0.0)
+        if cells.ndim == 1:
+            flat[i] = (np.int64(np.rint(y * per_sum)) << COUNT_BITS) + 1
+        else:
+            w = weights[i] if weighted else 1.0
+            flat[N_CHANNELS * i + ROWS] = 1
+            flat[N_CHANNELS * i + WEIGHT] = np.int64(np.rint(w * per_weight))
+            flat[N_CHANNELS * i + SUM] = np.int64(np.rint(w * y * per_sum))
+            flat[N_CHANNELS * i + SQUARES] = np.int64(np.rint(w * y * y * per_square))
 
 
 @kernel
-def _sum_bags(chunks: Any, arm: Any, w: Any, y: Any, steps: Any, cells: np.ndarray, sums: np.ndarray) -> None:
+def _sum_bags(chunks: Any, arm: Any, values: Values, cells: np.ndarray, sums: np.ndarray) -> None:
     for chunk in range(len(chunks.bag)):
         start, stop = chunks.start[chunk], chunks.start[chunk + 1]
-        fill_cells(w, y, start, stop, steps, cells)
+        fill_cells(values, start, stop, cells)
         arms, bag_sums = arm[start:stop], sums[chunks.bag[chunk]]
         for i in range(len(arms)):
             add_cell(bag_sums, arms[i], cells, i)
@@ -147,64 +179,5 @@ def _sum_bags(chunks: Any, arm: Any, w: Any, y: Any, steps: Any, cells: np.ndarr
 def sum_bags(block: Block, target: Target, n_arms: int) -> np.ndarray:
     """Sums of shape [bag, arm, channel]."""
     sums = np.zeros((N_BAGS, n_arms, N_CHANNELS), np.int64)
-    _sum_bags(block.chunks, block.arm, *target.read(block), target.steps, zero_cells(CHUNK_ROWS), sums)
+    _sum_bags(block.chunks, block.arm, target.read(block), zero_cells(CHUNK_ROWS), sums)
     return sums
-
-
-@inline
-def _put(value: int, message: np.ndarray, at: Any) -> Any:
-    bits = np.uint64((value << 1) ^ (value >> 63))
-    while bits >= np.uint64(128):
-        message[at] = bits | np.uint64(128)
-        bits >>= np.uint64(7)
-        at += np.uint64(1)
-    message[at] = bits
-    return at + np.uint64(1)
-
-
-@inline
-def _get(message: np.ndarray, at: Any) -> tuple[Any, Any]:
-    bits = shift = np.uint64(0)
-    while True:
-        byte = np.uint64(message[at])
-        at += np.uint64(1)
-        bits |= (byte & np.uint64(127)) << shift
-        shift += np.uint64(7)
-        if byte < np.uint64(128):
-            return np.int64(bits >> np.uint64(1)) ^ -np.int64(bits & np.uint64(1)), at
-
-
-@kernel
-def _drain(cells: np.ndarray, message: np.ndarray) -> Any:
-    at, previous = np.uint64(0), 0
-    for cell in range(len(cells)):
-        if cells[cell, ROWS]:
-            at = _put(cell - previous, message, at)
-            previous = cell
-            for channel in range(N_CHANNELS):
-                at = _put(cells[cell, channel], message, at)
-                cells[cell, channel] = 0
-    return at
-
-
-@kernel
-def _add_message(message: np.ndarray, cells: np.ndarray) -> None:
-    at, cell = np.uint64(0), 0
-    while at < len(message):
-        gap, at = _get(message, at)
-        cell += gap
-        for channel in range(N_CHANNELS):
-            value, at = _get(message, at)
-            cells[cell, channel] += value
-
-
-def drain(cells: np.ndarray) -> bytes:
-    """The occupied cells as variable-length integers, a small share of their dense size. Zeroes them."""
-    message = np.empty(len(cells) * _MOST_ENCODED_BYTES, np.uint8)
-    return message[: _drain(cells, message)].tobytes()
-
-
-def merge(messages: Iterable[bytes], cells: np.ndarray) -> np.ndarray:
-    for message in messages:
-        _add_message(np.frombuffer(message, np.uint8), cells)
-    return cells

@@ -14,6 +14,7 @@ from spark_uplift.core.layout import MISSING_BIN, N_BINS, OTHER_BIN
 from spark_uplift.errors import InputError
 
 KINDS = ("number", "integer", "boolean", "date", "timestamp", "string", "array")
+_TILE_ROWS = 256
 _NUMERIC_KINDS = {"number", "integer", "boolean"}
 
 
@@ -56,15 +57,26 @@ class InputColumn:
 
 
 @kernel
-def _search(values: np.ndarray, cuts: np.ndarray, bins: np.ndarray) -> None:
-    # A binary search with no branch and a fixed length, so that neighbouring rows overlap in the CPU.
-    for i in range(len(values)):
-        value = values[i]
-        below = np.uint64(0)
-        for level in range(8):
-            step = np.uint64(128 >> level)
-            below += step * np.uint64(cuts[below + step - np.uint64(1)] < value)
-        bins[i] = (below + np.uint64(1)) * np.uint64(value == value)
+def _search_tiles(
+    values: np.ndarray, cuts: np.ndarray, n_levels: int, bins: np.ndarray, room: np.ndarray
+) -> None:
+    # Within a tile, rows equal to the first take its bin unsearched, and the others descend the binary
+    # search together, a level at a time and with no branch.
+    rows, below = room[0], room[1]
+    for start in range(0, len(values), len(rows)):
+        tile, out = values[start : start + len(rows)], bins[start : start + len(rows)]
+        rows[0], n = 0, np.uint64(1)
+        for i in range(1, len(tile)):
+            rows[n] = i
+            n += np.uint64(tile[i] != tile[0])
+        below[:n] = 0
+        for level in range(n_levels - 1, -1, -1):
+            step, middles = np.uint64(1 << level), cuts[(1 << level) - 1 :]
+            for j in range(n):
+                below[j] += step * np.uint64(middles[below[j]] < tile[rows[j]])
+        out[:] = below[0] + 1
+        for j in range(n):
+            out[rows[j]] = (below[j] + np.uint64(1)) * np.uint64(tile[rows[j]] == tile[rows[j]])
 
 
 @dataclass(frozen=True)
@@ -92,6 +104,9 @@ class Feature:
     def _integer_cuts(self) -> np.ndarray:
         return np.array([*self.cuts, *[2**63 - 1] * (N_BINS - len(self.cuts))], np.int64)
 
+    def _search(self, values: np.ndarray, cuts: np.ndarray, bins: np.ndarray) -> None:
+        _search_tiles(values, cuts, len(self.cuts).bit_length(), bins, np.empty((2, _TILE_ROWS), np.uint16))
+
     def write_bins(self, values: pa.Array, bins: np.ndarray) -> None:
         exact = pa.types.is_integer(values.type) and self.kind not in ("number", "array")
         if self.categorical:
@@ -102,12 +117,12 @@ class Feature:
             bins[:] = position.fill_null(-1).to_numpy() + OTHER_BIN + 1
             bins[values.is_null(nan_is_null=True).to_numpy(zero_copy_only=False)] = MISSING_BIN
         elif exact:  # Integers above 2**53 would collide as floats.
-            _search(values.fill_null(0).to_numpy(), self._integer_cuts, bins)
+            self._search(values.fill_null(0).to_numpy(), self._integer_cuts, bins)
             if values.null_count:
                 bins[values.is_null().to_numpy(zero_copy_only=False)] = MISSING_BIN
         else:
             numbers = values.cast(pa.float64(), safe=False)
-            _search(
+            self._search(
                 (numbers.fill_null(np.nan) if values.null_count else numbers).to_numpy(),
                 self._float_cuts,
                 bins,

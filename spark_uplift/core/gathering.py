@@ -58,15 +58,13 @@ def _locate(
 
 
 @kernel
-def _lay_out(
-    found: Any, bins: Any, arm: Any, w: Any, y: Any, steps: Any, cursor: Any, end: Any, rows: Any
-) -> bool:
+def _lay_out(found: Any, bins: Any, arm: Any, values: Any, cursor: Any, end: Any, rows: Any) -> bool:
     """Copy each found row to its node's next free place. False if a node has more rows than it had."""
     cells = rows.cells[len(rows.arm) :]
     for first in range(0, len(arm), CHUNK_ROWS):
         lo, hi = np.searchsorted(found[0], first), np.searchsorted(found[0], first + CHUNK_ROWS)
         if lo < hi:
-            fill_cells(w, y, first, min(first + CHUNK_ROWS, len(arm)), steps, cells)
+            fill_cells(values, first, min(first + CHUNK_ROWS, len(arm)), cells)
         for i in range(lo, hi):
             row, node = found[0, i], found[1, i]
             place = found[1, i] = cursor[node]
@@ -198,9 +196,7 @@ class _GatherJob:
         rows = _Rows(bins, np.empty(n, np.uint8), zero_cells(n + CHUNK_ROWS), order, np.empty_like(order))
         cursor = start.copy()
         fitted = all(
-            _lay_out(
-                found, block.bins, block.arm, *self.target.read(block), self.target.steps, cursor, end, rows
-            )
+            _lay_out(found, block.bins, block.arm, self.target.read(block), cursor, end, rows)
             for block, found in self._located(nodes, blocks)
         )
         if not fitted or (cursor != end).any():

@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 
 from spark_uplift.core.blocks import CHUNK_ROWS, Block
-from spark_uplift.core.cells import Target, add_cell, drain, fill_cells, merge, zero_cells
+from spark_uplift.core.cells import Target, add_cell, fill_cells, zero_cells
 from spark_uplift.core.jit import kernel
 from spark_uplift.core.layout import CELL_BYTES, N_CHANNELS, N_POUCHES, SQUARES, SUM, WEIGHT
+from spark_uplift.core.partials import drain, merge
 from spark_uplift.core.sources import Source
 from spark_uplift.core.trees import Path, Trees, route
 
@@ -21,19 +22,19 @@ _ONE_GROUP = np.zeros(N_POUCHES, np.uint8)
 
 
 @kernel
-def _refill_block(
-    router: Any, bags: Any, block: Any, chunks: Any, groups: Any, steps: Any, room: Any
-) -> None:
-    bins, arm, pouch, w, y, raw = block
+def _refill_block(router: Any, bags: Any, block: Any, chunks: Any, groups: Any, room: Any) -> None:
+    bins, arm, pouch, values = block
     path, cells, place, sums = room
     n_arms, stride = sums.shape[2], np.uint64(sums.shape[1] * sums.shape[2])
     for chunk in range(len(chunks.bag)):
         start, stop = chunks.start[chunk], chunks.start[chunk + 1]
-        fill_cells(w, y, start, stop, steps, cells)
+        fill_cells(values, start, stop, cells)
         for i in range(stop - start):
-            weight = w[start + i] if len(w) else 1.0
-            cells[i, RAW_SUM] = np.int64(np.rint(weight * raw[start + i] * steps[SUM]))
-            place[i] = groups[pouch[start + i]] * n_arms + arm[start + i]
+            row = np.uint64(start + i)
+            weight = values.weight[row] if len(values.weight) else 1.0
+            raw = weight * (values.outcome[row] - values.centre)
+            cells[i, RAW_SUM] = np.int64(np.rint(raw * values.steps[SUM]))
+            place[i] = groups[pouch[row]] * n_arms + arm[row]
         for tree in range(len(bags)):
             if (bags[tree] >> chunks.bag[chunk]) & np.uint64(1):
                 route(router, tree, bins, start, stop, path)
@@ -63,9 +64,8 @@ class _RefillJob:
             cells.reshape(*self.shape, -1),
         )
         for block in slab:
-            raw = block.outcome - np.float64(target.centre)
-            arrays = block.bins, block.arm, block.pouch, *target.read(block), raw
-            _refill_block(self.trees.router, self.bags, arrays, block.chunks, self.groups, target.steps, room)
+            arrays = block.bins, block.arm, block.pouch, target.read(block)
+            _refill_block(self.trees.router, self.bags, arrays, block.chunks, self.groups, room)
         return [drain(cells)]
 
     def finish(self, piece: int, partials: Iterable[bytes]) -> bytes:
@@ -80,7 +80,8 @@ def refill(
     `groups` gives each pouch's group.
     """
     growing, n_arms, n_groups = source.census.target, source.census.n_arms, int(groups.max()) + 1
-    units = (1.0, growing.units[WEIGHT], growing.units[SUM], growing.units[SUM])
+    unit = growing.exact_unit or growing.units[SUM]
+    units = (1.0, growing.units[WEIGHT], unit, unit)
     target = Target(units, growing.centre, growing.uses_baseline)
     most_nodes = min(
         _JOB_CELLS // (n_groups * n_arms), len(trees.nodes) // (1 if source.remote else source.n_workers)

@@ -12,17 +12,26 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from spark_uplift.core.binning import NO_DOMINANT_BIN, BinProfile
-from spark_uplift.core.blocks import CHUNK_ROWS, Block
-from spark_uplift.core.cells import Target, add_cell, borrowed_cells, drain, fill_cells, merge, zero_cells
+from spark_uplift.core.blocks import CHUNK_ROWS, Block, batched
+from spark_uplift.core.cells import (
+    COUNTED,
+    PACKED_ROWS,
+    Target,
+    add_cell,
+    borrowed_cells,
+    fill_cells,
+    zero_cells,
+)
 from spark_uplift.core.criteria import Rules
 from spark_uplift.core.growth import Frontier, Growth, Plan, positions
 from spark_uplift.core.jit import inline, kernel
 from spark_uplift.core.layout import CELL_BYTES, N_BINS, N_CHANNELS
+from spark_uplift.core.partials import drain, merge
 from spark_uplift.core.sources import Source
 from spark_uplift.core.splitting import Search, scan_swept
 from spark_uplift.core.trees import Path, Trees, route
 
-_JOB_CELLS = (12 << 20) // CELL_BYTES  # Trees share a visit to the rows while their histograms fit this.
+_JOB_CELLS = 1 << 18  # Trees share a visit to the rows while their histograms fit this.
 _SWEEP_CELLS = (64 << 20) // CELL_BYTES  # One tree's level is swept in parts above this.
 _PIECE_CELLS = (4 << 20) // CELL_BYTES
 _MERGE_CELLS = (192 << 20) // CELL_BYTES  # All slabs' partial sums of one piece meet in one task.
@@ -36,13 +45,6 @@ SWEEP = np.dtype(
 )
 
 
-class _Rows(NamedTuple):
-    bins: np.ndarray
-    arm: np.ndarray
-    w: np.ndarray
-    y: np.ndarray
-
-
 @inline
 def _place_rows(sweep: Any, node: np.ndarray, arm: np.ndarray, n_arms: int, place: np.ndarray) -> None:
     first, beyond = np.uint32(sweep.first_node), np.uint32(sweep.n_nodes)
@@ -52,17 +54,8 @@ def _place_rows(sweep: Any, node: np.ndarray, arm: np.ndarray, n_arms: int, plac
 
 
 @kernel
-def _sweep_block(
-    sweeps: Any,
-    draws: Any,
-    router: Any,
-    rows: Any,
-    chunks: Any,
-    minorities: Any,
-    dominant: Any,
-    steps: Any,
-    room: Any,
-) -> None:
+def _sweep_block(sweeps: Any, draws: Any, router: Any, dominant: Any, block: Any, room: Any) -> None:
+    bins, arm, values, chunks, minorities = block
     path, place, cells, histograms, n_arms = room
     for chunk in range(len(chunks.bag)):
         start, stop = chunks.start[chunk], chunks.start[chunk + 1]
@@ -71,13 +64,13 @@ def _sweep_block(
             if not (sweep.bags >> chunks.bag[chunk]) & np.uint64(1):
                 continue
             if not filled:
-                fill_cells(rows.w, rows.y, start, stop, steps, cells)
+                fill_cells(values, start, stop, cells)
                 filled = True
-            route(router, sweep.tree, rows.bins, start, stop, path)
-            _place_rows(sweep, path.node, rows.arm[start:stop], n_arms, place)
+            route(router, sweep.tree, bins, start, stop, path)
+            _place_rows(sweep, path.node, arm[start:stop], n_arms, place)
             for slot in range(sweep.n_slots):
                 feature = draws[sweep.draw, sweep.first_slot + slot]
-                column = rows.bins[feature, start:stop]
+                column = bins[feature, start:stop]
                 histogram = histograms[sweep.base + slot * n_arms * N_BINS :]
                 if dominant[feature] == NO_DOMINANT_BIN:
                     for i in range(len(column)):
@@ -121,23 +114,27 @@ class _SweepJob:
     n_cells: int
     most_cells: int
 
-    def partials(self, slab: Sequence[Block]) -> list[bytes]:
+    def _sweep(self, blocks: Sequence[Block], histograms: np.ndarray) -> list[bytes]:
         level, dominant = self.level, self.level.profile.dominant
-        with borrowed_cells(self.n_cells) as histograms:
-            place, n_arms = np.empty(CHUNK_ROWS, np.uint32), level.sums.shape[1]
-            room = Path.empty(), place, zero_cells(CHUNK_ROWS), histograms, n_arms
-            for block in slab:
-                rows = _Rows(block.bins, block.arm, *level.target.read(block))
-                indexes = block.chunks, block.minorities(dominant), dominant
-                _sweep_block(
-                    self.sweeps, level.draws, level.trees.router, rows, *indexes, level.target.steps, room
-                )
-            partials = [drain(histograms[piece.cells]) for piece in self.pieces]
-            # Draining zeroed the pieces. Between them lie the cells of rows that no open node wanted.
-            starts = [piece.cells.start for piece in self.pieces[1:]] + [self.n_cells]
-            for piece, following in zip(self.pieces, starts, strict=True):
-                histograms[piece.cells.stop : following] = 0
+        cells = np.empty(CHUNK_ROWS, np.int64) if level.target.packs else zero_cells(CHUNK_ROWS)
+        room = Path.empty(), np.empty(CHUNK_ROWS, np.uint32), cells, histograms, level.sums.shape[1]
+        for block in blocks:
+            rows = block.bins, block.arm, level.target.read(block), block.chunks, block.minorities(dominant)
+            _sweep_block(self.sweeps, level.draws, level.trees.router, dominant, rows, room)
+        partials = [drain(histograms[piece.cells], level.target == COUNTED) for piece in self.pieces]
+        # Draining zeroed the pieces. Between them lie the cells of rows that no open node wanted.
+        starts = [piece.cells.start for piece in self.pieces[1:]] + [self.n_cells]
+        for piece, following in zip(self.pieces, starts, strict=True):
+            histograms[piece.cells.stop : following] = 0
         return partials
+
+    def partials(self, slab: Sequence[Block]) -> list[bytes]:
+        with borrowed_cells(self.n_cells) as cells:
+            if not self.level.target.packs:
+                return self._sweep(slab, cells)
+            packed = cells.reshape(-1)[: self.n_cells]
+            swept = [self._sweep(blocks, packed) for blocks in batched(slab, np.inf, PACKED_ROWS)]
+        return [b"".join(messages[piece] for messages in swept) for piece in range(len(self.pieces))]
 
     def finish(self, piece: int, partials: Iterable[bytes]) -> tuple[np.ndarray, np.ndarray]:
         level, (cells, features, nodes, at) = self.level, self.pieces[piece]

@@ -11,7 +11,8 @@ from spark_uplift.core.blocks import CHUNK_ROWS
 from spark_uplift.core.jit import inline, kernel
 from spark_uplift.core.layout import LEVEL_SET_BYTES, N_BINS, NODE, NOTHING_RIGHT
 
-_FEWEST_VECTOR_ROWS = 192  # Below this, setting up a loop for each node costs more than it saves.
+_VECTOR_STRIDE = 256
+_FEWEST_VECTOR_ROWS = 64  # Below this, setting up a loop for each node costs more than it saves.
 
 
 class Router(NamedTuple):
@@ -45,23 +46,25 @@ def goes_right(split: Any, level_set: np.ndarray, value: np.uint8) -> np.uint8:
 @kernel
 def route(router: Router, tree: int, bins: np.ndarray, start: int, stop: int, path: Path) -> None:
     nodes = router.nodes[router.start[tree] : router.start[tree + 1]]
-    narrow, reached = path.narrow[: stop - start], path.node[: stop - start]
+    # Running on into the next rows spares each node's loop a slow scalar tail.
+    padded = min(stop + (start - stop) % _VECTOR_STRIDE, bins.shape[1])
+    narrow, reached = path.narrow[: padded - start], path.node[: stop - start]
     for i in range(len(narrow)):
         narrow[i] = 0
     steps = router.depth[tree]
-    if len(narrow) >= _FEWEST_VECTOR_ROWS:
+    if len(reached) >= _FEWEST_VECTOR_ROWS:
         steps = router.steps_left[tree]
         # Visiting every row for each node wastes comparisons, but they are on bytes, dozens at once.
         for index in range(router.n_vector[tree]):
             node = nodes[index]
             if node.left != index:
-                column = bins[node.feature, start:stop]
+                column = bins[node.feature, start:padded]
                 here, shift, threshold = np.uint8(index), node.shift, node.threshold
                 left, right = np.uint8(node.left), np.uint8(node.left + 1)
                 for i in range(len(narrow)):
                     child = right if np.uint8(column[i] - shift) > threshold else left
                     narrow[i] = child if narrow[i] == here else narrow[i]
-    for i in range(len(narrow)):
+    for i in range(len(reached)):
         reached[i] = narrow[i]
     first, level_sets = np.uint64(start), router.level_sets
     for _ in range(steps):

@@ -5,10 +5,11 @@ input; each pass adds up the blocks' fingerprints to prove that it saw the rows 
 """
 
 import itertools
+import operator
 import pickle
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import partial
+from functools import partial, reduce
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
@@ -36,7 +37,7 @@ if TYPE_CHECKING:
 
     from spark_uplift.spark.session import FitSession
 
-_SLAB_BYTES = 128 << 20
+_SLAB_BYTES = 160 << 20
 _DRIVER_MERGE_BYTES = 96 << 20  # Merging on the driver saves a stage, and this bounds what reaches it.
 _FINGERPRINT = -1  # The job number under which the fingerprints travel.
 
@@ -63,11 +64,6 @@ class _Tally(NamedTuple):
     n_bytes: int = 0
     n_slabs: int = 0
     fingerprint: int = 0
-    most_rows: int = 0  # In any one of them.
-
-    def plus(self, other: Self) -> "_Tally":
-        sums = (mine + theirs for mine, theirs in zip(self[:-1], other[:-1], strict=True))
-        return _Tally(*sums)._replace(most_rows=max(self.most_rows, other.most_rows))
 
 
 def _write_blocks(make: BlockMaker, fragment_bytes: int, unique: str, batches: Batches) -> Batches:
@@ -76,21 +72,14 @@ def _write_blocks(make: BlockMaker, fragment_bytes: int, unique: str, batches: B
 
 
 def _tally(target: Target, n_arms: int, batches: Batches) -> Iterator[_Tally]:
-    reader, sums, n_bytes, n_rows = _Reader(batches), 0, 0, 0
+    reader, sums, n_bytes = _Reader(batches), 0, 0
     for block in reader:
-        sums, n_bytes, n_rows = (
-            sum_bags(block, target, n_arms) + sums,
-            n_bytes + block.nbytes,
-            n_rows + len(block),
-        )
-    yield _Tally(sums, n_bytes, -(-n_bytes // _SLAB_BYTES), reader.fingerprint, n_rows)
+        sums, n_bytes = sum_bags(block, target, n_arms) + sums, n_bytes + block.nbytes
+    yield _Tally(sums, n_bytes, -(-n_bytes // _SLAB_BYTES), reader.fingerprint)
 
 
 def _total(tallies: Iterable[_Tally]) -> _Tally:
-    total = _Tally()
-    for tally in tallies:
-        total = total.plus(tally)
-    return total
+    return reduce(lambda total, tally: _Tally(*map(operator.add, total, tally)), tallies, _Tally())
 
 
 def _partials(jobs: Sequence[SumJob], batches: Batches) -> Iterator[tuple[int, list[bytes]]]:
@@ -162,11 +151,6 @@ def _rewrite(rewrite: Callable[[Block], Block], batches: Batches) -> Iterator[Bl
     return map(rewrite, _Reader(batches))
 
 
-def stored_blocks(batches: Batches) -> Iterator[Block]:
-    """The blocks in a partition of a ClusterSource's frame."""
-    return iter(_Reader(batches))
-
-
 class ClusterSource(Source):
     remote = True
 
@@ -189,7 +173,7 @@ class ClusterSource(Source):
         if not tally.n_slabs:
             raise InputError(SOURCE_CHANGED)
         self.census, self._fingerprint = Census(target, tally.bag_sums, tally.n_bytes), tally.fingerprint
-        self.n_slabs, self.most_partition_rows = tally.n_slabs, tally.most_rows
+        self.n_slabs = tally.n_slabs
         self.n_workers = (
             session.n_cores if session.knows_cores else max(min(self.n_slabs, session.n_cores), 2)
         )
@@ -219,7 +203,7 @@ class ClusterSource(Source):
 
     def aggregate(self, jobs: Sequence[SumJob], step: str) -> list[list[Any]]:
         self._session.report(step)
-        cell_bytes = 5 if self.census.target == COUNTED else 20
+        cell_bytes = 5 if self.census.target == COUNTED else 8 if self.census.target.packs else 20
         most_bytes = self.n_slabs * sum(job.most_cells * cell_bytes + 1000 for job in jobs)
         finished = (_merge_on_driver if most_bytes <= _DRIVER_MERGE_BYTES else _merge_on_executors)(
             self.frame, jobs

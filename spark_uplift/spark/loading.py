@@ -4,7 +4,7 @@ The input is read three times: a narrow scan of the experiment's columns, a samp
 and the pass that bins every row. All that a model learns comes from the snapshot that the last one makes.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from typing import NamedTuple
 
@@ -12,13 +12,12 @@ import numpy as np
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 
-from spark_uplift.core.bagging import row_keys
-from spark_uplift.core.blocks import Block, batched, repacked
+from spark_uplift.core.blocks import Block, batched
 from spark_uplift.core.features import InputColumn
 from spark_uplift.core.settings import MAX_FEATURES, Settings
 from spark_uplift.core.sources import LocalSource, Source
 from spark_uplift.errors import InputError
-from spark_uplift.spark.cluster import ClusterSource, stored_blocks
+from spark_uplift.spark.cluster import ClusterSource
 from spark_uplift.spark.columns import id_hash
 from spark_uplift.spark.experiment import Experiment, scan_experiment
 from spark_uplift.spark.inputs import training_columns
@@ -38,7 +37,8 @@ from spark_uplift.training.intake import Facts, Intake
 
 _AUTO_DRIVER_BYTES = 32 << 20
 _MOST_DRIVER_BYTES = 768 << 20  # Spark's default cap on what a job may return is 1 GB.
-_PARTITION_BYTES = 120 << 20
+_PARTITION_BYTES = 190 << 20
+_MOST_PARTITIONS = 8192  # Each must get a fair share of the lots.
 _PARTITION_ROWS = 8_000_000  # Also bounds the table that numbers a partition's copies.
 _SMALLEST_PARTITION_BYTES = 4 << 20
 _DEALT_BYTES = 32 << 20
@@ -101,15 +101,14 @@ def scan(df: DataFrame, settings: Settings) -> Scanned:
     return scanned
 
 
-def _deal(make: Callable[[Batches], Iterable[Block]], keys: list[int], batches: Batches) -> Batches:
-    """Deal rows evenly among the keys, with all copies of a row to the same one."""
+def _deal(intake: Intake, keys: list[int], batches: Batches) -> Batches:
+    """Bin the rows and deal them among the keys by their lots, so that all copies of a row go to one."""
 
     def hands() -> Iterator[tuple[int, Block]]:
-        for batch in batched(make(batches), _DEALT_BYTES):
+        # Many hands need many rows at once, or their messages would be tiny.
+        for batch in batched(intake.blocks(batches), min(len(keys) << 19, _DEALT_BYTES)):
             block = Block.join(batch)
-            hand = ((row_keys(block) >> np.uint64(32)) * np.uint64(len(keys)) >> np.uint64(32)).astype(
-                np.uint16
-            )
+            hand = block.lot % np.uint16(len(keys))
             by_hand = np.split(np.argsort(hand, kind="stable"), np.cumsum(np.bincount(hand))[:-1])
             yield from (
                 (key, block.take(rows)) for key, rows in zip(keys, by_hand, strict=False) if len(rows)
@@ -118,37 +117,22 @@ def _deal(make: Callable[[Batches], Iterable[Block]], keys: list[int], batches: 
     return to_batches(hands())
 
 
-def _dealt(frame: DataFrame, make: Callable[[Batches], Iterable[Block]], n_partitions: int) -> DataFrame:
-    return shuffled(frame.mapInArrow(partial(_deal, make, spread_keys(n_partitions)), SCHEMA), n_partitions)
-
-
-def _finish_dealt(finish: Callable[[Iterable[Block]], Iterator[Block]], batches: Batches) -> Iterator[Block]:
-    return finish(block for _, block in from_batches(batches))
-
-
-def _bin_and_finish(intake: Intake, batches: Batches) -> Iterator[Block]:
-    return intake.finished(intake.blocks(batches))
+def _finish_dealt(intake: Intake, batches: Batches) -> Iterator[Block]:
+    return intake.finished(block for _, block in from_batches(batches))
 
 
 def _on_cluster(session: FitSession, rows: DataFrame, intake: Intake, n_bytes: int) -> ClusterSource:
+    """One shuffle of the binned rows brings copies together, evens out the partitions for every later
+    pass, and leaves files from which Spark can restore a lost block without reading the input again."""
     # Each task of each pass pays a fixed cost and sends histograms of its own, so partitions should be
     # as few as fill the cores.
-    n_rows, cores = intake.facts.n_rows, min(session.n_cores, max(n_bytes // _SMALLEST_PARTITION_BYTES, 2))
-    needed = max(n_bytes * 3 // 4 // _PARTITION_BYTES, n_rows // _PARTITION_ROWS) + 1
-    n_partitions = -(-needed // cores) * cores
-    rows = rows.coalesce(max(n_partitions, 2 * session.n_cores))
-    described = intake.profile, intake.target, len(intake.facts.arms)
-    if intake.numbers_copies:
-        dealt = _dealt(rows, intake.blocks, n_partitions)
-        return ClusterSource(session, dealt, partial(_finish_dealt, intake.finished), *described)
-    source = ClusterSource(session, rows, partial(_bin_and_finish, intake), *described)
-    if source.most_partition_rows < max(1.7 * n_rows / cores, _PARTITION_ROWS / 8):
-        return source
-    session.report("spreading the rows over the cluster")
-    dealt = _dealt(source.frame, stored_blocks, n_partitions)
-    spread = ClusterSource(session, dealt, partial(_finish_dealt, repacked), *described)
-    source.release()
-    return spread
+    cores = min(session.n_cores, max(n_bytes // _SMALLEST_PARTITION_BYTES, 2))
+    needed = max(n_bytes // _PARTITION_BYTES, intake.facts.n_rows // _PARTITION_ROWS) + 1
+    n_partitions = min(-(-needed // cores) * cores, _MOST_PARTITIONS)
+    few = rows.coalesce(4 * max(n_partitions, session.n_cores))
+    dealt = shuffled(few.mapInArrow(partial(_deal, intake, spread_keys(n_partitions)), SCHEMA), n_partitions)
+    make = partial(_finish_dealt, intake)
+    return ClusterSource(session, dealt, make, intake.profile, intake.target, len(intake.facts.arms))
 
 
 def load(

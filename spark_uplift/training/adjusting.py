@@ -13,7 +13,6 @@ from functools import partial
 import numpy as np
 
 from spark_uplift.core.blocks import Block
-from spark_uplift.core.cells import Target
 from spark_uplift.core.layout import N_LOTS
 from spark_uplift.core.links import LINKS
 from spark_uplift.core.settings import BoostingSettings, Settings
@@ -213,7 +212,5 @@ def adjust(source: Source, intake: Intake, settings: Settings) -> tuple[Source, 
     weight, shares = intake.largest_weight, adjustment.shares
     if adjustment.propensities:
         weight = (weight or 1) * shares.max() * np.sum(1 / shares)
-    target = Target.bounded(
-        intake.facts.n_rows, weight, intake.reach, intake.centre, bool(adjustment.baselines)
-    )
+    target = intake.target_for(weight, bool(adjustment.baselines))
     return source.rewritten(adjustment.apply, target, "adjusting the rows"), adjustment

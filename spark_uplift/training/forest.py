@@ -68,12 +68,11 @@ def fit_forest(source: Source, intake: Intake, settings: ForestSettings) -> Fore
 
     n_structure = n_rows * bag_members(structure[0]).sum() // N_BAGS
     rules = criterion_rules(settings, census, min_leaf=max(10, int(0.3 * math.sqrt(n_structure))), min_arm=5)
-    if not settings.honest or True:
-        rules = rules._replace(variance_penalty=0.0)
+    rules = rules._replace(variance_penalty=0.0)  # Averaging the trees deals with small leaves' noise.
     max_depth = settings.max_depth if settings.max_depth is not None else 20 if n_rows <= _SMALL_ROWS else 10
     per_node = settings.features_per_node(n_features, math.ceil(math.sqrt(n_features)) + 20)
     grown = grow(source, Plan(rules, max_depth, structure, n_features, per_node, settings.seed))
-    if settings.honest or census.target.uses_baseline:
+    if settings.honest or census.target.uses_baseline or census.target.exact_unit:
         sums = refill(source, grown.trees, estimation, "estimating the leaves")[:, 0]
     else:  # The sums that chose the splits are all that a refill would find.
         sums = census.target.real(grown.sums)

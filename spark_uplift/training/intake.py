@@ -7,17 +7,18 @@ from typing import Self
 import numpy as np
 import pyarrow as pa
 
-from spark_uplift.core.bagging import CopyNumberer, labelled_by_id
+from spark_uplift.core.bagging import CopyNumberer, labelled_by_content, labelled_by_id
 from spark_uplift.core.binning import BinProfile, learn_bins, profile_bins
 from spark_uplift.core.blocks import Block, repacked
 from spark_uplift.core.cells import COUNTED, Target
 from spark_uplift.core.features import Binner, InputColumn
 from spark_uplift.core.hashing import hash_of
-from spark_uplift.core.settings import Settings
+from spark_uplift.core.settings import ForestSettings, Settings
 from spark_uplift.errors import SOURCE_CHANGED, InputError
 
 _RAW_BYTES = 16 << 20
 _SLACK = 1.5  # How far a source may outgrow its scan before the fixed-point sums could overflow.
+_COARSE_RANGE = 300
 _PROBE_ROWS = 20_000
 
 
@@ -61,6 +62,7 @@ class Intake:
     centre: float
     seed: int
     has_id: bool
+    coarse: bool  # Whether splits may be chosen from coarse sums.
     numbers_copies: bool  # Whether the blocks must still pass through a CopyNumberer.
 
     @classmethod
@@ -83,7 +85,13 @@ class Intake:
         outcomes = np.sort(sample["outcome"].to_numpy())
         centre = 0.0 if facts.binary else float(outcomes[len(outcomes) // 2])
         has_id, profile = settings.id_col is not None, profile_bins(binner, bins, copies)
-        intake = cls(facts, binner, profile, centre, settings.seed, has_id, repetitive or not has_id)
+        # A causal forest needs no squares, and 16 bits hold the outcome unless an outlier stretches its range.
+        distances = np.abs(outcomes[outcomes != centre] - centre)
+        compact = facts.binary or (
+            len(distances) > 0 and np.median(distances) * _COARSE_RANGE > facts.highest - facts.lowest
+        )
+        coarse = isinstance(settings, ForestSettings) and settings.criterion == "causal" and bool(compact)
+        intake = cls(facts, binner, profile, centre, settings.seed, has_id, coarse, repetitive or not has_id)
         return intake, _typical_rows(bins, copies)
 
     @property
@@ -107,11 +115,15 @@ class Intake:
         """A bound on an outcome's distance from the centre, or from any baseline."""
         return 1.0 if self.facts.binary else self.facts.highest - self.facts.lowest
 
+    def target_for(self, largest_weight: float | None, uses_baseline: bool) -> Target:
+        if self.facts.binary and largest_weight is None and not uses_baseline:
+            return COUNTED
+        target = Target.bounded(self.facts.n_rows, largest_weight, self.reach, self.centre, uses_baseline)
+        return target.coarse(self.reach) if self.coarse and largest_weight is None else target
+
     @property
     def target(self) -> Target:
-        if self.facts.binary and self.largest_weight is None:
-            return COUNTED
-        return Target.bounded(self.facts.n_rows, self.largest_weight, self.reach, self.centre, False)
+        return self.target_for(self.largest_weight, uses_baseline=False)
 
     def _weights(self, table: pa.Table, arm: np.ndarray) -> np.ndarray | None:
         weight = np.array(table["weight"].to_numpy()) if "weight" in table.column_names else None
@@ -144,7 +156,11 @@ class Intake:
         outcome = outcome.astype(np.uint8 if self.facts.binary else np.float64)
         labels = np.zeros(len(arm), np.uint8), np.zeros(len(arm), np.uint16)
         block = Block(bins, arm.astype(np.uint8), outcome, *labels, weight=weight)
-        return labelled_by_id(block, table["id"].to_numpy(), self.seed) if self.has_id else block
+        return (
+            labelled_by_id(block, table["id"].to_numpy(), self.seed)
+            if self.has_id
+            else labelled_by_content(block)
+        )
 
     def blocks(self, batches: Iterable[pa.RecordBatch]) -> Iterator[Block]:
         """Unpacked blocks. Raw rows are held only until there are enough to bin efficiently."""
