@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from spark_uplift.core.links import LINKS
-from spark_uplift.models.shapley import TreeShap
 from spark_uplift.core.sources import in_parallel
 from spark_uplift.core.trees import Ensemble
 from spark_uplift.errors import InputError
@@ -18,6 +17,7 @@ from spark_uplift.models.base import Model, _as_dicts
 from spark_uplift.models.boosting import BoostingModel
 from spark_uplift.models.forest import ForestModel
 from spark_uplift.models.frames import frame_arrays
+from spark_uplift.models.shapley import TreeShap
 from spark_uplift.models.tree import TreeModel
 
 if TYPE_CHECKING:

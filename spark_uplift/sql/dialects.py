@@ -145,7 +145,8 @@ class Spark(Dialect):
 
 class DuckDB(Dialect):
     name = "duckdb"
-    most_case_values = 1_000_000
+    most_case_values = 2_000
+    most_array_values = 2_000_000
     first_index = 1
     days = "({0} - DATE '1970-01-01')"
     microseconds = "epoch_us({0})"

@@ -43,6 +43,10 @@ def _sum_names(ensemble: str, width: int) -> list[str]:
     return [f"uplift_{ensemble}{output}" for output in range(width)]
 
 
+def _named(ensemble: str, sums: list[str]) -> Stage:
+    return dict(zip(_sum_names(ensemble, len(sums)), sums, strict=True))
+
+
 def _tree(model: TreeModel, dialect: Dialect, interval: float | None) -> _Formulas:
     known, leaves, n_treatments = model.estimates, model.trees.is_leaf, len(model.arms) - 1
     margins = [known.margins(interval)] if interval else []
@@ -98,25 +102,26 @@ def _summing_stages(model: Model, dialect: Dialect, ensembles: dict[str, Ensembl
         raise _too_large(
             dialect, f"it uses {len(used):,} features, and the limit is {_MOST_POSTGRES_FEATURES:,}"
         )
-    stages = [{value_name(feature): dialect.value(model.features[feature]) for feature in used}]
+    values = {value_name(feature): dialect.value(model.features[feature]) for feature in used}
 
-    sums = {}
-    walked = {
-        name: e for name, e in ensembles.items() if len(e.trees) and n_values > dialect.most_case_values
+    sums: Stage = {}
+    if n_values <= dialect.most_case_values:
+        for name, ensemble in ensembles.items():
+            sums |= _named(name, case_sums(dialect, model.features, ensemble))
+        return [stage for stage in [values, sums] if stage]
+
+    walker = WALKERS[dialect.name](dialect, model.features, used)
+    slots = {"uplift_slots": walker.slots()}
+    leaves = {
+        f"uplift_{name}": walker.leaves(e.trees, "uplift_slots")
+        for name, e in ensembles.items()
+        if len(e.trees)
     }
-    if walked:
-        walker = WALKERS[dialect.name](dialect, model.features, used)
-        stages.append({"uplift_slots": walker.slots()})
-        stages.append(
-            {f"uplift_{name}": walker.leaves(e.trees, "uplift_slots") for name, e in walked.items()}
-        )
+    slots |= walker.take_constants()
     for name, ensemble in ensembles.items():
-        if name in walked:
-            totals = walker.sums(ensemble, f"uplift_{name}")
-        else:
-            totals = case_sums(dialect, model.features, ensemble)
-        sums |= dict(zip(_sum_names(name, len(totals)), totals, strict=True))
-    return [stage for stage in [*stages, sums] if stage]
+        zeros = [dialect.number(0)] * ensemble.values.shape[1]
+        sums |= _named(name, walker.sums(ensemble, f"uplift_{name}") if len(ensemble.trees) else zeros)
+    return [stage for stage in [values, slots, leaves | walker.take_constants(), sums] if stage]
 
 
 def _extreme(function: str, terms: list[str]) -> str:

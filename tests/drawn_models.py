@@ -1,0 +1,60 @@
+"""Models with random trees, so that tests meet every kind of split and link whatever training prefers."""
+
+import numpy as np
+
+from spark_uplift.core.layout import N_BINS, NODE, NOTHING_RIGHT
+from spark_uplift.core.trees import Ensemble, Trees
+from spark_uplift.models.base import Training
+from spark_uplift.models.boosting import BoostingModel
+from spark_uplift.models.forest import ForestModel
+from spark_uplift.models.tree import NodeEstimates, TreeModel
+
+
+def drawn_trees(random, features, n_trees, depth):
+    nodes, left, level_sets = [], [], [np.zeros(N_BINS, bool)]
+    waiting = [depth] * n_trees
+    for remaining in waiting:
+        if remaining == 0 or (remaining < depth and random.random() < 0.2):
+            nodes.append((0, 0, 0, 0, NOTHING_RIGHT))
+            left.append(-1)
+            continue
+        index = random.integers(len(features))
+        if features[index].categorical:
+            nodes.append((0, len(level_sets), index, 0, NOTHING_RIGHT))
+            level_sets.append(random.random(N_BINS) < 0.5)
+        else:
+            nodes.append((0, 0, index, random.integers(2), random.integers(features[index].n_bins - 1)))
+        left.append(len(waiting))
+        waiting += [remaining - 1] * 2
+    packed = np.packbits(level_sets, axis=1, bitorder="little")
+    return Trees.arranged(np.array(nodes, NODE), np.array(left, np.int64), packed, np.arange(n_trees))[0]
+
+
+def drawn_ensemble(random, features, n_trees, depth, width, low=-1.0):
+    trees = drawn_trees(random, features, n_trees, depth)
+    n_leaves = trees.is_leaf.sum()
+    values = random.uniform(low, 1, (n_leaves, width)) / np.sqrt(max(n_trees, 1))
+    return Ensemble(trees, values, 1.0 * random.integers(1, 50, n_leaves))
+
+
+def drawn_model(kind, binner, arms=("0", "1"), n_trees=3, depth=3, seed=0, binary=True):
+    """`kind` is tree, forest, or the link of a boosting model."""
+    random, features, n_arms = np.random.default_rng(seed), binner.features, len(arms)
+    settings = {"outcome_col": "outcome", "interval": 0.9 if kind == "tree" else None}
+    settings |= dict.fromkeys(["feature_cols", "categorical_cols", "treatment_col", "id_col"])
+    training = Training(settings, tuple(arms), binary, (1,) * n_arms, (0.0,) * n_arms, ())
+    if kind == "tree":
+        trees = drawn_trees(random, features, 1, depth)
+        n_nodes = len(trees.nodes)
+        # Rounding makes ties between the treatments.
+        effects, errors = random.uniform(-0.5, 0.5, (2, n_nodes, n_arms - 1)).round(1)
+        rows, control = random.integers(0, 20, (n_nodes, n_arms)), random.random(n_nodes)
+        return TreeModel(
+            binner, training, trees, NodeEstimates(rows, control, effects, abs(errors), errors + 9)
+        )
+    if kind == "forest":
+        leaves = drawn_ensemble(random, features, n_trees, depth, 2 * n_arms + 1, low=0.2)
+        return ForestModel(binner, training, leaves, -1.0, paired=False)
+    sizes = [(n_trees, 1), (n_trees, n_arms), (0 if kind == "identity" else n_trees, n_arms)]
+    ensembles = [drawn_ensemble(random, features, count, depth, width) for count, width in sizes]
+    return BoostingModel(binner, training, kind, *ensembles)
