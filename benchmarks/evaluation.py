@@ -207,7 +207,7 @@ def speed(args):
 
     def evaluated(df, **options):
         result = evaluate(df, "treatment", "visit", **options)
-        return f"qini {result.qini:.9f} within {result.qini_error_bound:.1e}, beats random: {result.beats_random}"
+        return f"qini {result.qini:.9f} within {result.qini_error_bound:.1e}. {result.verdict}"
 
     def allocated(df):
         audience = allocate(df, cost=0.01, value=4, budget=10_000, id_col="id")

@@ -65,7 +65,7 @@ def _deciles(result: Any) -> Picture:
     interval = f"{check.level * 100:g}% interval"
     axes.errorbar(middles, observed, margins, fmt="none", color=MODEL, linewidth=1.2, label=interval)
     # A rival's score may be a rank or a probability, which would flatten the bars.
-    if table["predicted"].abs().max() <= 5 * table[["observed_lower", "observed_upper"]].abs().max(axis=None):
+    if table["predicted"].abs().max() <= 5 * np.abs(table.filter(like="observed").values).max():
         axes.plot(middles, table["predicted"] * scale, "D", color=INK, markersize=5, label="Predicted")
     axes.axhline(0, color=MUTED, linewidth=0.8)
     axes.xaxis.set_major_formatter(PercentFormatter(1))

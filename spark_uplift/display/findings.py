@@ -99,7 +99,7 @@ def verdict(result: Any) -> str:
             "The model's choice of treatment for each row beats any one treatment for all, though its order "
             "of the rows does not beat random targeting."
         )
-    if len(result.deciles) == 1 and abs(result.qini) < 1e-12:
+    if len(result.deciles) == 1 and result.qini_interval == (0, 0):
         return (
             "Nothing was found: the model gives every row the same score, so it cannot beat random targeting."
         )
@@ -192,7 +192,7 @@ def metrics_table(result: Any) -> Table:
     header, rows = ["Metric", f"{result.score} ({result.experiment.level * 100:g}% interval)"], []
     for name, label in _METRIC_NAMES.items():
         estimate = result.metrics.loc[name]
-        units = Units.of(estimate)
+        units = Units.of([*estimate, *([] if result.comparison is None else result.comparison.loc[name])])
         rows.append([label, units.span(*estimate)])
         if result.comparison is not None:
             compared = result.comparison.loc[name]

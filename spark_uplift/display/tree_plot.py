@@ -95,6 +95,7 @@ def _draw_effects(axes: Axes, ends: Sequence[OutlineNode], treatments: Sequence[
     axes.tick_params(length=0, colors=MUTED, labelsize=8, labelleft=False)
     axes.grid(axis="x", color=RULE, linewidth=0.6)
     axes.margins(x=0.12)
+    axes.locator_params(axis="x", nbins=5)
 
 
 def plot_tree(outline: Sequence[OutlineNode], arms: Sequence[str]) -> Picture:

@@ -96,7 +96,7 @@ def _nets_and_costs(
     conversion_cost: AmountByArm | None,
     rules: list[Rule],
 ) -> tuple[list[Column], list[Column]]:
-    effects = scores.read_effects(scored, score_col, arms[1:], rules)
+    effects, _ = scores.read_effects(scored, score_col, arms[1:], rules)
     prices = scores.read_prices(scored, arms, value, cost, conversion_cost, rules)
     return prices.nets(effects, prices.expected), prices.expected
 

@@ -59,7 +59,11 @@ class Measures:
         return figures(statistics, self.counts.found[name]["coarse"], self.counts.found[name]["fine"])
 
     def _areas(self, name: str) -> dict[str, Figure]:
-        return self._ranked(name, partial(curves.areas, binary=self.counts.survey.binary))
+        areas = self._ranked(name, partial(curves.areas, binary=self.counts.survey.binary))
+        if len(self.counts.rankings[name].fine.rows) == 1:  # A flat score's areas are rounding error.
+            for metric in areas.keys() - {"criteo_auuc"}:
+                areas[metric] = Figure(np.zeros(()), 0 * areas[metric].gradient, areas[metric].tally)
+        return areas
 
     @cached_property
     def areas(self) -> dict[str, Figure]:
@@ -75,7 +79,7 @@ class Measures:
         return bool(min(*sides, self.counts.survey.n_units) < _FEWEST_FOR_VERDICT)
 
     def beats_random(self) -> bool:
-        if self.is_too_small() or len(self.counts.rankings["score"].fine.rows) == 1:
+        if self.is_too_small():
             return False
         # Estimated propensities leave the treated rows a little unevenly spread along the ranking. That
         # bends the Qini curve, but not the uplift curve, so then both must agree.

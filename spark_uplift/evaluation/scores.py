@@ -100,16 +100,24 @@ def uses_arm_uplift(df: DataFrame, score_col: ScoreColumns) -> bool:
 
 def read_effects(
     df: DataFrame, score_col: ScoreColumns, treatments: Sequence[str], rules: list[Rule]
-) -> list[Column]:
-    """The predicted effect of each treatment, or one column where the score does not tell them apart."""
+) -> tuple[list[Column], Column]:
+    """The predicted effect of each treatment, and the one score that ranks the rows.
+
+    A score that does not tell the treatments apart is the only entry of the list.
+    """
     if not isinstance(score_col, str):
-        return [finite_column(df, name, rules) for name in _by_treatment("score_col", score_col, treatments)]
-    if uses_arm_uplift(df, score_col):
-        # With one treatment, `uplift` is the same number unless the model knew more arms.
-        known = model_facts(df, score_col).get("arms", [None, *treatments])[1:]
-        if len(treatments) > 1 or (len(known) > 1 and treatments[0] in known):
-            return _map_entries(df, "arm_uplift", treatments, rules)
-    return [finite_column(df, score_col, rules)]
+        effects = [
+            finite_column(df, name, rules) for name in _by_treatment("score_col", score_col, treatments)
+        ]
+        return effects, greatest(effects)
+    score = finite_column(df, score_col, rules)
+    if not uses_arm_uplift(df, score_col):
+        return [score], score
+    known = model_facts(df, score_col).get("arms", [])[1:] or map_keys(df, "arm_uplift")
+    if set(treatments) < set(known):  # `uplift` may be the effect of an arm that these rows never had.
+        effects = _map_entries(df, "arm_uplift", treatments, rules)
+        return effects, greatest(effects)
+    return (_map_entries(df, "arm_uplift", treatments, rules) if len(treatments) > 1 else [score]), score
 
 
 def greatest(columns: Sequence[Column]) -> Column:
@@ -120,13 +128,12 @@ def best_treatment(columns: Sequence[Column]) -> Column:
     """The position, from 1, of the first greatest column."""
     if len(columns) == 1:
         return F.lit(1)
-    best = greatest(columns)
-    return F.coalesce(*(F.when(column == best, i) for i, column in enumerate(columns, 1)), F.lit(1))
+    return F.array_position(F.array(*columns), greatest(columns))
 
 
 def pick(columns: Sequence[Column], position: Column) -> Column:
     """The column at a position counted from 1; null elsewhere."""
-    return F.coalesce(*(F.when(position == i, column) for i, column in enumerate(columns, 1)))
+    return F.get(F.array(*columns), (position - 1).cast("int"))
 
 
 def read_amount(df: DataFrame, name: str, amount: Amount, rules: list[Rule]) -> Column:

@@ -31,18 +31,19 @@ class Targeting:
             self.columns[f"{name}_offer"] = scores.best_treatment(options).cast("byte")
 
     def _rank(self, name: str, score_col: ScoreColumns) -> list[Column]:
-        effects = scores.read_effects(self.df, score_col, self.experiment.arms[1:], self.rules)
-        self.columns[name] = scores.greatest(effects)
+        effects, self.columns[name] = scores.read_effects(
+            self.df, score_col, self.experiment.arms[1:], self.rules
+        )
         self._offer(name, effects)
         return effects
 
-    def _treat_where_positive(self, gains: list[Column]) -> None:
-        self.columns["policy"] = (scores.greatest(gains) <= 0).cast("byte")
-        self._offer("policy", gains)
+    def _treat_where_positive(self, gain: Column, options: list[Column]) -> None:
+        self.columns["policy"] = (gain <= 0).cast("byte")
+        self._offer("policy", options)
 
     def add_score(self, score_col: ScoreColumns) -> None:
         self.effects = self._rank("score", score_col)
-        self._treat_where_positive(self.effects)
+        self._treat_where_positive(self.columns["score"], self.effects)
 
     def add_rival(self, score_col: ScoreColumns) -> None:
         self._rank("rival", score_col)
@@ -75,7 +76,7 @@ class Targeting:
         self.columns["spend"] = scores.pick(costs, scores.best_treatment(nets))
         self.columns["yield"] = scores.greatest(nets) / F.greatest(self.columns["spend"], F.lit(_FREE))
         self._offer("yield", nets)
-        self._treat_where_positive(nets)
+        self._treat_where_positive(scores.greatest(nets), nets)
 
     def add_actions(self, action_col: str) -> None:
         """Judge these actions in place of treating wherever a gain is predicted."""

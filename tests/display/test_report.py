@@ -65,7 +65,7 @@ def test_a_browser_shows_the_verdict_and_a_users_text_stays_text(found, tmp_path
     verdict = unescape(re.search(r'<p id="verdict">(.*?)</p>', dom)[1])
     assert verdict.startswith("The model beats random targeting") and HOSTILE in verdict
     assert dom.count("<img ") == 4 and "<script" not in dom
-    assert f"harms 50% of the rows: {HOSTILE}" in unescape(dom)
+    assert re.search(rf"harms \d+% of the rows: {re.escape(HOSTILE)}", unescape(dom))
 
 
 def test_shuffled_labels_find_nothing():

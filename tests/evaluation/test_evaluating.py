@@ -96,8 +96,8 @@ def test_confounding_gives_no_confident_wrong_verdict(saved):
     adjusted = evaluate(df, feature_cols=FEATURES)
     assert adjusted.experiment.adjusted and not adjusted.beats_random
     assert adjusted.experiment.arms.at["1", "effect"] == pytest.approx(1, abs=0.12)
-    mistaken = df.withColumn("chance", F.expr("if(treatment = 1, propensity, 1 - propensity)"))
-    assert "arm that the row received" in evaluate(mistaken, propensity_col="chance").verdict
+    flat = df.withColumn("chance", F.lit(0.5))
+    assert "even when weighted by 'chance'" in evaluate(flat, propensity_col="chance").verdict
 
 
 def test_a_model_supplies_its_roles_and_its_training_rows_are_noticed(saved):
@@ -105,7 +105,7 @@ def test_a_model_supplies_its_roles_and_its_training_rows_are_noticed(saved):
     features = [name for name in rows if name.startswith("x")]
     df = saved(rows.rename(columns={"outcome": "bought"}))
     model = UpliftTree(
-        feature_cols=features, outcome_col="bought", control="control", max_depth=2, prune=False, adjust=False
+        feature_cols=features, outcome_col="bought", max_depth=2, prune=False, adjust=False
     ).fit(df)
     with pytest.warns(UserWarning, match="trained on"):
         result = evaluate(model.transform(df))
