@@ -56,8 +56,8 @@ def main() -> None:
         total = some["uplift_base"] + [sum(parts.values()) for parts in some["contributions"]]
         gap, size = np.abs(total - model.predict(some)["uplift"]).max(), model.local.summary()
         print(
-            f"{model.kind:9}{size['trees']:5,} trees {size['leaves']:8,} leaves  Spark {n_rows / seconds:9,.0f}"
-            f"  pandas {rate(model.explain, sample):9,.0f}  largest gap to uplift {gap:.0e}",
+            f"{model.kind:9}{size['trees']:5,} trees {size['leaves']:8,} leaves  gap to uplift {gap:.0e}"
+            f"  Spark {n_rows / seconds:9,.0f}  pandas {rate(model.explain, sample):9,.0f}",
             flush=True,
         )
         if estimator is UpliftForest:

@@ -1,4 +1,4 @@
-"""rank_features beside CausalML's filters: `speed` on 100 features and 1M rows, or `recall` of the true features."""
+"""rank_features: its `speed` beside CausalML's filters, or its `recall` of the true features."""
 
 import argparse
 import os
@@ -6,13 +6,18 @@ import sys
 import tempfile
 import time
 import warnings
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
 from pyspark.sql import SparkSession
 
 from spark_uplift import rank_features
-from spark_uplift.datasets import logistic
+from spark_uplift.datasets import local, logistic
+
+sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
+import support
+from local_ranking import ranked
 
 PEER_NAMES = {"f": "F", "lr": "LR", "kl": "KL", "ed": "ED", "chi2": "Chi"}
 UPLIFT_FEATURES = {f"x{i}" for i in range(11, 17)}
@@ -35,8 +40,11 @@ def peer_scores(frame: pd.DataFrame, features: list[str], method: str) -> pd.Ser
     return found.set_index("feature")["score"].astype(float)
 
 
-def speed(spark: SparkSession, args: argparse.Namespace) -> None:
+def speed(args: argparse.Namespace) -> None:
     """We read Parquet; CausalML has its frame in memory. It loops over the features, so its time scales."""
+    os.environ["PYSPARK_PYTHON"] = sys.executable
+    builder = SparkSession.builder.master("local[2]").config("spark.driver.memory", "4g")
+    spark = builder.config("spark.ui.showConsoleProgress", False).getOrCreate()
     features = [f"x{i}" for i in range(1, 101)]
     with tempfile.TemporaryDirectory() as folder:
         made = logistic(spark, args.rows or 1_000_000, n_irrelevant=84)
@@ -49,24 +57,29 @@ def speed(spark: SparkSession, args: argparse.Namespace) -> None:
             line = f"{method:7}{seconds:6.1f} s"
             if method in PEER_NAMES and args.peer_features:
                 some = features[:: 100 // args.peer_features]
+                peer_scores(frame.head(1000), some[:1], method)  # Its imports are not timed.
                 theirs, peer_seconds = timed(peer_scores, frame, some, method)
                 peer_seconds *= len(features) / len(some)
-                gap = (ours.set_index("feature")["score"] - theirs).abs().max() / theirs.max()
+                gap = (ours.set_index("feature")["score"] - theirs).abs().max() / ours["score"].max()
                 line += f"  CausalML {peer_seconds:6.1f} s  {peer_seconds / seconds:5.1f}x"
                 line += f"  largest gap {gap:.1e} of the top score"
             print(line, flush=True)
 
 
-def recall(spark: SparkSession, args: argparse.Namespace) -> None:
-    """The share of the 6 uplift features among the first 6 of 36."""
-    features, found = [f"x{i}" for i in range(1, 37)], {}
+def recall(args: argparse.Namespace) -> None:
+    """The share of the 6 uplift features among the first 6 of 36. It needs no JVM."""
+    found = {}
     for seed in range(args.trials):
-        df = logistic(spark, args.rows or 10_000, seed=seed, structure_seed=seed).cache()
+        frame = local("logistic", args.rows or 10_000, seed=seed, structure_seed=seed)
         for method in args.methods or ["causal", *PEER_NAMES, "forest"]:
             for order in (1, 3) if method in ("f", "lr") else (1,):
-                leading = rank_features(df, features, method=method, order=order)["feature"].head(6)
-                found.setdefault(f"{method} {order}", []).append(leading.isin(UPLIFT_FEATURES).mean())
-        df.unpersist()
+                if method == "forest":
+                    ranking = support.forest(frame).feature_importances
+                else:
+                    ranking = ranked(frame, method, order, batch_rows=10_000)
+                found.setdefault(f"{method} {order}", []).append(
+                    ranking.index[:6].isin(UPLIFT_FEATURES).mean()
+                )
     for name, shares in found.items():
         print(f"{name:9} recall {np.mean(shares):.2f}  all six in {shares.count(1)} of {len(shares)} trials")
 
@@ -80,7 +93,4 @@ if __name__ == "__main__":
     parser.add_argument("--peer-features", type=int, default=100, help="How many CausalML is timed on.")
     args = parser.parse_args()
     warnings.simplefilter("ignore")
-    os.environ["PYSPARK_PYTHON"] = sys.executable
-    builder = SparkSession.builder.master("local[2]").config("spark.driver.memory", "4g")
-    session = builder.config("spark.ui.showConsoleProgress", False).getOrCreate()
-    {"speed": speed, "recall": recall}[args.measure](session, args)
+    {"speed": speed, "recall": recall}[args.measure](args)

@@ -12,7 +12,7 @@ from spark_uplift.core.binning import learn_bins
 from spark_uplift.core.features import Feature
 from spark_uplift.core.layout import N_BINS
 from spark_uplift.core.settings import ForestSettings, Settings, checked_value
-from spark_uplift.errors import SOURCE_CHANGED, InputError, listing, suggestion
+from spark_uplift.errors import SOURCE_CHANGED, InputError, suggestion
 from spark_uplift.evaluation import ranking_filters as filters
 from spark_uplift.evaluation.ranking_sums import Summer, Sums
 
@@ -74,7 +74,7 @@ class Filter:
             own = next(moments if feature is None else cells)
             if not np.isfinite(own).all():
                 raise InputError(
-                    f"Column {name!r} has values too large to take powers of. Rescale it, or use method='causal'."
+                    f"Column {name!r} is too large to take powers of. Rescale it, or use method='causal'."
                 )
             if feature is None:
                 yield filters.f_of_moments(own, sums.outcomes)
@@ -108,8 +108,8 @@ def _by_filter(df: "DataFrame", settings: Settings, method: str, n_bins: int, or
         _, facts, columns, plain = scan(df, settings)
         if method in (*_DIVERGENCES, "lr") and not facts.binary:
             raise InputError(
-                f"method={method!r} needs an outcome of 0 and 1, but column {settings.outcome_col!r} runs from "
-                f"{facts.lowest:g} to {facts.highest:g}. Use one of {listing(['causal', 'f', 'forest'])}."
+                f"method={method!r} needs an outcome of 0 and 1, but column {settings.outcome_col!r} runs "
+                f"from {facts.lowest:g} to {facts.highest:g}. Use 'causal', 'f' or 'forest'."
             )
         rows = df.select(*(values.alias(name) for name, values in plain.items()))
         steps, sample = Filter(method, n_bins, order, columns, facts), None

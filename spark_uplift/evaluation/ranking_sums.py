@@ -123,7 +123,8 @@ class Summer:
         arm, y = arm.astype(np.uint8), outcome - self.centre
         group = 2 * arm + outcome.astype(np.uint8) if self.logistic else arm
         n_unbinned = sum(column.width for column in self.columns) - len(self.binned)
-        centres, powers = [], np.zeros((n_unbinned, self.n_arms, 2, 2 * self.order + 1))
+        centres: list[float] = []
+        powers = np.zeros((n_unbinned, self.n_arms, 2, 2 * self.order + 1))
         binned = iter(by_bin)
         for position, values in enumerate(feature_values(self.columns, batch.columns[: len(self.columns)])):
             if position in self.binned:

@@ -205,7 +205,7 @@ class TreeShap:
 
         # A tree on one feature gives it all of its departure from its mean, so a table does for the walk.
         self._curves: dict[int, np.ndarray] = {}  # By feature: [bin, output]
-        for tree in np.flatnonzero(most == 1):
+        for tree in np.flatnonzero(most == 1).tolist():
             alone, feature = trees.part(tree, tree + 1), int(trees.nodes["feature"][roots[tree]])
             leaves = slice(*np.searchsorted(tree_of_leaf, [tree, tree + 1]))
             every_bin = np.tile(np.arange(N_BINS, dtype=np.uint8), (feature + 1, 1))

@@ -2,45 +2,18 @@ import json
 
 import numpy as np
 import pandas as pd
-import pyarrow as pa
 import pytest
 import support
+from local_ranking import ranked
 from scipy import optimize, special, stats
 
 from spark_uplift import InputError, rank_features
 from spark_uplift.cli.main import main
-from spark_uplift.core.features import InputColumn
 from spark_uplift.datasets import local, logistic
-from spark_uplift.evaluation.ranking import Filter
 from spark_uplift.evaluation.ranking_filters import _tested
-from spark_uplift.models.frames import arrow_kind
-from spark_uplift.training.intake import Facts
 
 FILTERS = ["causal", "f", "lr", "kl", "ed", "chi2"]
 ALL_36, UPLIFT_FEATURES = [f"x{i}" for i in range(1, 37)], {f"x{i}" for i in range(11, 17)}
-
-
-def ranked(frame, method, order=1, batch_rows=700):
-    """rank_features with no JVM, as two tasks."""
-    names, y = [name for name in frame if name.startswith("x")], frame.outcome.astype(float)
-    arrays = {f"c{i}": pa.array(frame[name], from_pandas=True) for i, name in enumerate(names)}
-    kinds = [arrow_kind(array.type) for array in arrays.values()]
-    columns = [InputColumn(name, kind, kind == "string") for name, kind in zip(names, kinds, strict=True)]
-    by_arm = y.groupby(frame.treatment)
-    facts = Facts(
-        tuple(by_arm.groups),
-        tuple(by_arm.size()),
-        tuple(by_arm.mean()),
-        y.isin((0, 1)).all(),
-        y.min(),
-        y.max(),
-    )
-    table = pa.table(arrays | {"arm": frame.treatment.to_numpy(), "outcome": y.to_numpy()})
-    steps, batches = Filter(method, 10, order, columns, facts), table.to_batches(batch_rows)
-    summer = steps.summer(table)
-    return steps.ranking(summer, [*summer(batches[::2]), *summer([]), *summer(batches[1::2])]).set_index(
-        "feature"
-    )
 
 
 def experiment(n_arms=2, n=3000, seed=0):

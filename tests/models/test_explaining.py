@@ -90,7 +90,7 @@ def test_a_forest_with_even_weights_is_additive_and_gets_exact_shapley_values():
 
 
 def test_a_feature_that_only_moves_the_baseline_scales_a_relative_effect():
-    """With one feature in the baseline and another in the relative effect, the two play a game of products."""
+    """One feature is in the baseline and another in the relative effect: a game of two players."""
     random, bins = np.random.default_rng(0), drawn_bins(0, 50)
     baseline, relative = (drawn_ensemble(random, FEATURES[:1], 2, 2, width) for width in (1, 2))
     relative.trees.nodes["feature"][~relative.trees.is_leaf] = 1

@@ -51,15 +51,18 @@ COLUMNS = [
     ("single", "number", False, (0.1, 0.7), pa.float32(), "float4", [0.1, 0.7, np.nan, 0.0, 1.0]),
     ("code", "number", True, (*map(float, range(40)), 40.1, np.inf), pa.float64(), "float8",
      [-0.0, 1.0, 31.0, 39.0, 40.1, 50.0, np.inf, np.nan]),
-    ("Big", "integer", False, (-5, 2**60, 2**60 + 1), pa.int64(), "int8", [-(2**63), -5, 2**60, 2**60 + 1, 2**60 + 2]),
+    ("Big", "integer", False, (-5, 2**60, 2**60 + 1), pa.int64(), "int8",
+     [-(2**63), -5, 2**60, 2**60 + 1, 2**60 + 2]),
     ("store", "integer", True, (1, 2, 7), pa.int32(), "int4", [1, 2, 3, 7]),
     ("now_float", "integer", False, (1, 2), pa.float64(), "float8", [1.0, 1.5, 2.5, np.nan]),
     ("flag", "boolean", False, (0,), pa.bool_(), "bool", [True, False]),
     ("day", "date", False, (DAY, DAY + 1), pa.date32(), "date", [date(2024, 3, d) for d in (9, 10, 11, 12)]),
     ("seen", "timestamp", False, (NOON_MICROS, NOON_MICROS + HOUR), pa.timestamp("us", "UTC"), "timestamptz",
      [moment.replace(tzinfo=UTC) for moment in MOMENTS]),
-    ("local", "timestamp", False, (NOON_MICROS, NOON_MICROS + HOUR), pa.timestamp("us"), "timestamp", MOMENTS),
-    ("pair", "array", False, (0.5,), pa.list_(pa.float64()), "float8[]", [[0.0, 1.0], [1.0, np.nan], [None, 0.0]]),
+    ("local", "timestamp", False, (NOON_MICROS, NOON_MICROS + HOUR), pa.timestamp("us"), "timestamp",
+     MOMENTS),
+    ("pair", "array", False, (0.5,), pa.list_(pa.float64()), "float8[]",
+     [[0.0, 1.0], [1.0, np.nan], [None, 0.0]]),
 ]  # fmt: skip
 INPUTS = tuple(InputColumn(*column[:3], width=1 + (column[1] == "array")) for column in COLUMNS)
 BINNER = Binner(

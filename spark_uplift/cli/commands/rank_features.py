@@ -38,7 +38,9 @@ def run(args: Namespace) -> dict[str, Any]:
 
     forest_options = values_of(args, *(option.name for option in _FOREST))
     # A config file's shared keys are meant for train. The filters have no use for these two.
-    unused = {name: forest_options.pop(name) for name in ("id_col", "seed") if name in forest_options}
+    unused: dict[str, Any] = {
+        name: forest_options.pop(name) for name in ("id_col", "seed") if name in forest_options
+    }
     if (method := checked_method(args.method, args.n_bins, args.order, forest_options)) == "forest":
         forest_options |= unused
     spark = start_spark(args)
