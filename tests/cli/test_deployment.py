@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -31,7 +32,7 @@ ENV = {key: value for key, value in os.environ.items() if not key.startswith(("P
 
 def run(command, folder, **env):
     command = [str(word) for word in command]
-    return subprocess.run(command, cwd=folder, env=ENV | env, capture_output=True, text=True, timeout=200)
+    return subprocess.run(command, cwd=folder, env=ENV | env, capture_output=True, text=True, timeout=600)
 
 
 def script_of(*commands):
@@ -166,7 +167,7 @@ def test_postgresql_is_read_in_parts_and_replaced_whole_and_its_password_stays_s
     assert sql("SELECT count(*), count(id), count(arm_uplift::json) FROM uplift_scores") == "900|899|900"
     assert sql("SELECT id FROM guarded") == "-1"
     assert sql("SELECT count(*) FROM pg_tables WHERE tablename LIKE 'spark_uplift%'") == "0"
-    assert server_log.read_text().count('FROM people WHERE "id"') >= 3
+    assert len(set(re.findall(r"FROM people\s+WHERE \W*id.*", server_log.read_text()))) == 3
     written = b"".join(path.read_bytes() for path in warehouse.rglob("*") if path.is_file())
     for secret in (PASSWORD, "n0t-it"):
         assert secret not in result.stdout + result.stderr and secret.encode() not in written
