@@ -76,7 +76,6 @@ def forest(runs):
     yield "95% intervals, default forest", "Cover", "Mean width"
     for name, design, n in [
         ("Smooth effect, 5,000 rows", simulations.smooth, 5_000),
-        ("Smooth effect, 20,000 rows", simulations.smooth, 20_000),
         (
             "Nie-Wager B, 5,000 rows",
             lambda n, seed: datasets.local("nie_wager", n, setup="B", seed=seed),
@@ -93,9 +92,7 @@ def main():
     parser.add_argument(
         "tables", nargs="*", metavar="TABLE", help=f"any of {', '.join(tables)}; all by default"
     )
-    parser.add_argument(
-        "--runs", type=int, default=60, help="of a small tree; slower fits get a share of it"
-    )
+    parser.add_argument("--runs", type=int, default=60, help="of a small tree; slower fits get a share of it")
     arguments = parser.parse_args()
     for name in arguments.tables or tables:
         for position, row in enumerate(tables[name](arguments.runs)):

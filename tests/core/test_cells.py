@@ -6,7 +6,8 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from spark_uplift.core.blocks import Block
-from spark_uplift.core.cells import Target, borrowed_cells, drain, merge, sum_bags, zero_cells
+from spark_uplift.core.cells import Target, borrowed_cells, sum_bags, zero_cells
+from spark_uplift.core.partials import drain, merge
 
 
 def sparse_cells(largest):
@@ -32,13 +33,13 @@ def test_a_message_holds_the_cells_and_leaves_them_zero(sparse):
 
 @given(st.lists(sparse_cells(2**59), max_size=6))
 def test_merging_messages_adds_them(parts):
-    merged = merge([drain(dense(part)) for part in parts], zero_cells(300))
-    assert np.array_equal(merged, sum(map(dense, parts), zero_cells(300)))
+    messages, expected = [drain(dense(part)) for part in parts], sum(map(dense, parts), zero_cells(300))
+    assert np.array_equal(merge(messages, zero_cells(300)), expected)
+    assert np.array_equal(merge([b"".join(messages)], zero_cells(300)), expected)
 
 
 def test_small_counts_take_a_byte_each():
-    assert drain(dense({})) == b""
-    assert len(drain(dense({3: (9, 9, 2, 2), 40: (1, 1, 0, 0)}))) == 10
+    assert len(drain(dense({3: (9, 9, 2, 2), 40: (1, 1, 0, 0)}))) - len(drain(dense({}))) == 10
 
 
 def test_cells_left_dirty_by_an_error_are_not_lent_again():

@@ -30,7 +30,9 @@ def confounded(frame):
     ids=["duplicates", "repeated ids", "weights"],
 )
 def test_row_order_and_blocks_change_no_byte(kind, binary, options):
-    frame = confounded(support.mixed(9000 if binary else 3000, 1, 2 + binary, binary)).assign(id=lambda rows: rows.id // 2)
+    frame = confounded(support.mixed(9000 if binary else 3000, 1, 2 + binary, binary)).assign(
+        id=lambda rows: rows.id // 2
+    )
     model = fit(kind, frame, **options)
     shuffled = fit(kind, frame.sample(frac=1, random_state=0), batch_rows=333, scattered=True, **options)
     assert to_bytes(shuffled) == to_bytes(model)
