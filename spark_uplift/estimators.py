@@ -53,7 +53,7 @@ class _UpliftModel(Model, SettingsParams, MLReadable, MLWritable):
         """A Spark or pandas frame with `uplift_base` and each feature's `contributions`: they sum to `uplift`."""
         from spark_uplift.spark.explaining import explain
 
-        return self.local.explain(df) if hasattr(df, "iloc") else explain(df, self.local)
+        return explain(df, self.local) if hasattr(df, "sparkSession") else self.local.explain(df)
 
     def to_sql(self, table: str, dialect: str = "spark") -> str:
         """A SELECT that scores `table`, in spark, duckdb, postgres, bigquery or snowflake SQL."""
