@@ -14,7 +14,7 @@ from spark_uplift.errors import InputError, listing
 from spark_uplift.evaluation import scores
 from spark_uplift.evaluation.arguments import checked_number
 from spark_uplift.evaluation.identity import content_hash, id_rule, spare_name
-from spark_uplift.evaluation.knapsack import Cutoff, Purse, choose_arms, find_cutoff, list_steps
+from spark_uplift.evaluation.knapsack import ROUNDING, Cutoff, Purse, choose_arms, find_cutoff, list_steps
 from spark_uplift.evaluation.scores import Amount, AmountByArm, ScoreColumns
 from spark_uplift.evaluation.snapshot import Rule, enforce, snapshot
 from spark_uplift.spark.columns import find_column, id_hash, refuse_existing
@@ -132,7 +132,24 @@ def _tie_breaker(scored: DataFrame, id_col: str | None) -> Column:
     return column.cast("long") if isinstance(data_type, T.IntegralType) else id_hash(scored, id_col)
 
 
+def _only_step_taken(columns: dict[str, Column], purse: Purse, cutoff: Cutoff | None) -> Column:
+    """`choose_arms` for one treatment, in the same arithmetic, so that the audience needs no Python."""
+    net = columns["net1"]
+    price = F.ceil(F.least(columns["cost1"], F.lit(purse.dearest)) * purse.scale * ROUNDING).cast("double")
+    worthwhile = (net > 0) & (price <= purse.units)
+    if cutoff is None:
+        return worthwhile
+    gain, last_gain = F.when(price > 0, net / price).otherwise(float("inf")), cutoff.gain
+    wins_tie = columns["tie"] < cutoff.signed_tie
+    if cutoff.copies:
+        wins_tie |= (columns["tie"] == cutoff.signed_tie) & (columns["copy"] <= cutoff.copies)
+    return worthwhile & ((gain > last_gain) | ((gain == last_gain) & wins_tie))
+
+
 def _arm_column(columns: dict[str, Column], purse: Purse, cutoff: Cutoff | None) -> Column:
+    if purse.n_treatments == 1:
+        return _only_step_taken(columns, purse, cutoff)
+
     def choose(rows: pd.DataFrame) -> pd.Series:
         return pd.Series(choose_arms({name: rows[name].to_numpy() for name in rows}, purse, cutoff))
 
@@ -148,7 +165,7 @@ def _within_budget(
     if cutoff is not None and cutoff.copies:
         # The budget ends among rows with one tie key: copies of a row, or a repeated id. Only those
         # are shuffled to number them.
-        marginal = columns["tie"] == cutoff.tie - (1 << 63)
+        marginal = columns["tie"] == cutoff.signed_tie
         number = F.row_number().over(Window.partitionBy(columns["tie"]).orderBy(content_hash(scored)))
         others = scored.filter(~marginal).withColumn(copy, F.lit(0))
         scored = others.union(scored.filter(marginal).withColumn(copy, number))

@@ -18,7 +18,7 @@ from functools import partial
 import numpy as np
 
 from spark_uplift.evaluation.passes import Block, Rows, Summary
-from spark_uplift.evaluation.score_bins import Bins, coarse_firsts, fine_bins, rank_keys, scores_of
+from spark_uplift.evaluation.score_bins import Bins, census, coarse_firsts, fine_bins, rank_keys, scores_of
 from spark_uplift.evaluation.tallies import N_GROUPS, products, sums_by, tally
 
 RANKINGS = ("score", "rival", "yield")
@@ -63,12 +63,12 @@ def _survey(block: Block, n_arms: int) -> Summary:
         "weight": np.bincount(arm, weight, n_arms),
         "groups": np.bincount(block.get("group", [0]), minlength=N_GROUPS),
         "names": dict.fromkeys(block, 0),
+        "census": {name: census(block, name) for name in RANKINGS if name in block},
         "sums": {name: (weight * values).sum() for name, values in averaged.items()},
     }
 
 
-def take_survey(rows: Rows, n_arms: int, binary: bool) -> Survey:
-    found = rows.summarise(partial(_survey, n_arms=n_arms))
+def _read_survey(found: Summary, binary: bool) -> Survey:
     means = {name: float(total / found["weight"].sum()) for name, total in found["sums"].items()}
     return Survey(
         names=frozenset(found["names"]),
@@ -76,7 +76,9 @@ def take_survey(rows: Rows, n_arms: int, binary: bool) -> Survey:
         events=found["events"],
         plain_means=found["outcomes"] / found["rows"],
         weight=found["weight"],
-        n_units=int(np.count_nonzero(found["groups"])) if "group" in found["names"] else rows.n_rows,
+        n_units=int(np.count_nonzero(found["groups"]))
+        if "group" in found["names"]
+        else int(found["rows"].sum()),
         centre=0.0 if binary else means["outcome"],
         money_centre=means.get("money", 0.0),
         baseline=means.get("baseline", 0.0),
@@ -91,7 +93,9 @@ class Ranking:
     firsts: np.ndarray  # The fine bins with which the coarse ones begin.
 
     def coarse_of_fine(self) -> np.ndarray:
-        return np.repeat(np.arange(len(self.firsts)), np.diff(self.firsts, append=len(self.fine.rows)))
+        return np.repeat(
+            np.arange(len(self.firsts), dtype=np.uint32), np.diff(self.firsts, append=len(self.fine.rows))
+        )
 
 
 class _Weighed:
@@ -138,7 +142,7 @@ def _count_rankings(rows: _Weighed, rankings: dict[str, Ranking]) -> Summary:
             found[name]["spend"] = sums_by(fine, n_fine, [rows.weight, rows.weight * block["spend"]])
         if name == "score":
             scores = scores_of(block[name])
-            described = [terms[1] > 0, terms[3] > 0, rows.weight * scores]
+            described = np.stack([terms[1] > 0, terms[3] > 0, rows.weight * scores])
             found["described"] = sums_by(coarse, n_coarse, described)
             if ranking.fine.pooled.any():
                 found["sizes"] = sums_by(fine, n_fine, np.abs(terms[2::2]))
@@ -177,10 +181,9 @@ class Counts:
 
 
 def count(rows: Rows, n_arms: int, binary: bool) -> Counts:
-    survey = take_survey(rows, n_arms, binary)
-    rankings = {}
-    for name in RANKINGS:
-        if name in survey.names:
-            fine = fine_bins(rows, name)
-            rankings[name] = Ranking(fine, coarse_firsts(fine, int(survey.rows.min())))
+    found = rows.summarise(partial(_survey, n_arms=n_arms))
+    survey, rankings = _read_survey(found, binary), {}
+    for name, first_census in found["census"].items():
+        fine = fine_bins(rows, name, first_census)
+        rankings[name] = Ranking(fine, coarse_firsts(fine, int(survey.rows.min())))
     return Counts(survey, rankings, rows.summarise(partial(_count, survey=survey, rankings=rankings)))

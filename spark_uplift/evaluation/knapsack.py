@@ -14,10 +14,10 @@ from typing import NamedTuple
 import numpy as np
 
 from spark_uplift.evaluation.passes import Block, Rows, Summary
-from spark_uplift.evaluation.score_bins import LAST_KEY, rank_keys
+from spark_uplift.evaluation.score_bins import LAST_KEY, rank_keys, scores_of
 
 _BUCKETS = 1 << 16
-_ROUNDING = 1 - 2.0**-50  # Lets ten costs of 0.1 fit a budget of 1, though the double is a shade over 0.1.
+ROUNDING = 1 - 2.0**-50  # Lets ten costs of 0.1 fit a budget of 1, though the double is a shade over 0.1.
 
 
 @dataclass(frozen=True)
@@ -35,8 +35,13 @@ class Purse:
     def units(self) -> float:
         return float(math.floor(self.budget * self.scale + 0.25))
 
+    @property
+    def dearest(self) -> float:
+        """Greater costs are all equally unaffordable."""
+        return 2 * self.budget + 1 / self.scale
+
     def price(self, costs: np.ndarray) -> np.ndarray:
-        return np.ceil(np.minimum(costs, 2 * self.budget + 1 / self.scale) * self.scale * _ROUNDING)
+        return np.ceil(np.minimum(costs, self.dearest) * self.scale * ROUNDING)
 
 
 class Step(NamedTuple):
@@ -52,6 +57,14 @@ class Cutoff(NamedTuple):
     key: int
     tie: int
     copies: int
+
+    @property
+    def gain(self) -> float:
+        return float(scores_of(np.array([self.key], np.uint64))[0])
+
+    @property
+    def signed_tie(self) -> int:
+        return self.tie - (1 << 63)
 
 
 def _steps(block: Block, purse: Purse) -> Iterator[Step]:

@@ -80,22 +80,29 @@ def draw_sample(
     weight = weight if experiment.propensity is None else weight / experiment.propensity
     keys = {f"f{i}": feature.values for i, feature in enumerate(features)}
     keys |= {} if unit is None else {"unit": unit}
-    ticket = F.xxhash64(F.lit("sample"), *keys.values())
-    keys |= {"arm": experiment.arm, "responded": experiment.outcome != 0, "ticket": ticket}
+    content = F.xxhash64(F.lit("sample"), *keys.values())
+    keys |= {"arm": experiment.arm, "responded": experiment.outcome != 0, "ticket": content}
     aggregates = {"copies": F.count(F.lit(1)), "weight": F.sum(weight), "square": F.sum(weight * weight)}
     aggregates |= {name: F.avg(column) for name, column in (averaged or {}).items()}
 
     wanted = min(SAMPLE_ROWS, _SAMPLE_VALUES // len(features))
     rate = wanted / experiment.n_rows
-    while True:
-        drawn = df if rate >= 1 else df.filter(F.pmod(ticket, F.lit(_TICKETS)) < int(rate * _TICKETS))
-        grouped = drawn.groupBy(*(column.alias(name) for name, column in keys.items()))
+
+    def drawn(ticket: Column, rate: float, most: int | None = None) -> pd.DataFrame:
+        kept = df if rate >= 1 else df.filter(F.pmod(ticket, F.lit(_TICKETS)) < int(rate * _TICKETS))
+        grouped = kept.groupBy(*(column.alias(name) for name, column in keys.items()))
         distinct = grouped.agg(*(column.alias(name) for name, column in aggregates.items()))
-        rows = pd.DataFrame(collect_arrays(distinct))
-        if rate >= 1 or len(rows) >= wanted // 20:
-            break
+        return pd.DataFrame(collect_arrays(distinct if most is None else distinct.limit(most)))
+
+    rows = pd.DataFrame()
+    if unit is not None and rate < 1:  # An id alone is far cheaper to hash, and will do if ids are many.
+        rows = drawn(F.xxhash64(F.lit("sample"), unit), rate, 2 * wanted)
+    if not 0 < len(rows) < 2 * wanted or rows["unit"].nunique() < wanted // 20:
+        rows = drawn(content, rate)
+    while rate < 1 and len(rows) < wanted // 20:
         # Few distinct rows came back, so most rows are copies, and a larger share is still small.
         rate *= wanted / (2 * len(rows) + 20)
+        rows = drawn(content, rate)
     rows = rows.sort_values(["ticket", "arm", "responded"], ignore_index=True)
     if unit is not None:
         # Rows of one id need not be independent; this bounds the variance of their sum.

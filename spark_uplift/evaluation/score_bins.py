@@ -5,11 +5,13 @@ from functools import partial
 
 import numpy as np
 
+from spark_uplift.core.jit import kernel
 from spark_uplift.evaluation.passes import Block, LocalRows, Rows, Summary
 
 LAST_KEY = np.iinfo(np.uint64).max
 BIN_SHARE = 1 / 8192  # On the cluster, a bin holds one distinct score or at most this share of the rows.
 _FEW_BINS = 16_384
+_FIRST_STARTS = np.arange(1 << 16, dtype=np.uint64) << np.uint64(48)
 
 
 def _flip_positives(bits: np.ndarray) -> np.ndarray:
@@ -26,6 +28,19 @@ def scores_of(keys: np.ndarray) -> np.ndarray:
     return _flip_positives(keys.view(np.int64)).view(np.float64)
 
 
+@kernel
+def _search(keys: np.ndarray, starts: np.ndarray, found: np.ndarray) -> None:
+    # A binary search, one level at a time over a run of rows, so that their memory reads overlap.
+    for first in range(0, len(keys), 1024):
+        run, at = keys[first : first + 1024], found[first : first + 1024]
+        span = np.uint32(len(starts))
+        while span > 1:
+            half = np.uint32(span // 2)
+            for row in range(len(run)):
+                at[row] += half * np.uint32(starts[np.uint32(at[row] + half)] <= run[row])
+            span = np.uint32(span - half)
+
+
 @dataclass(frozen=True)
 class Bins:
     """Consecutive ranges of rank keys, best scores first. None is empty."""
@@ -35,7 +50,9 @@ class Bins:
     pooled: np.ndarray  # Whether the bin holds more than one distinct score.
 
     def index(self, keys: np.ndarray) -> np.ndarray:
-        return np.searchsorted(self.starts[1:], keys, side="right")
+        found = np.zeros(len(keys), np.uint32)
+        _search(keys, self.starts, found)
+        return found
 
     def joined(self, firsts: np.ndarray) -> "Bins":
         """Wider bins, each beginning at one of `firsts`."""
@@ -43,7 +60,8 @@ class Bins:
         return Bins(self.starts[firsts], np.add.reduceat(self.rows, firsts), self.pooled[firsts] | several)
 
 
-def _census(block: Block, name: str, starts: np.ndarray) -> Summary:
+def census(block: Block, name: str, starts: np.ndarray = _FIRST_STARTS) -> Summary:
+    """The rows and the extent of the keys in each bin."""
     keys = np.sort(block[name])
     begin = np.searchsorted(keys, starts)
     rows = np.diff(begin, append=len(keys))
@@ -67,15 +85,16 @@ def _firsts_of_runs(rows: np.ndarray, limit: int) -> np.ndarray:
     return np.array(firsts)
 
 
-def fine_bins(rows: Rows, name: str) -> Bins:
-    """One bin per distinct key on the driver. On the cluster, crowded bins are cut until none is left."""
+def fine_bins(rows: Rows, name: str, found: Summary) -> Bins:
+    """One bin per distinct key on the driver. On the cluster, crowded bins are cut until none is left.
+
+    `found` is the first census, which shares a pass with other work.
+    """
     if isinstance(rows, LocalRows):
         starts, counts = np.unique(rows.block[name], return_counts=True)
         return Bins(starts, counts, np.zeros(len(starts), bool))
     limit = max(1, int(rows.n_rows * BIN_SHARE))
-    starts = np.arange(1 << 16, dtype=np.uint64) << np.uint64(48)
     while True:
-        found = rows.summarise(partial(_census, name=name, starts=starts))
         counts, lowest, highest = (found[key][found["rows"] > 0] for key in ("rows", "lowest", "highest"))
         crowded = np.flatnonzero((counts > limit) & (lowest < highest))
         if not len(crowded):
@@ -83,7 +102,7 @@ def fine_bins(rows: Rows, name: str) -> Bins:
             return bins if len(counts) <= _FEW_BINS else bins.joined(_firsts_of_runs(counts, limit))
         parts = np.maximum(4 * counts[crowded] // limit, (1 << 15) // len(crowded))
         cuts = map(_even_cuts, lowest[crowded].tolist(), highest[crowded].tolist(), parts.tolist())
-        starts = np.sort(np.concatenate([lowest, *cuts]))
+        found = rows.summarise(partial(census, name=name, starts=np.sort(np.concatenate([lowest, *cuts]))))
 
 
 def nearest_firsts(rows: np.ndarray, fractions: np.ndarray) -> np.ndarray:

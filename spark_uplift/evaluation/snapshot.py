@@ -149,9 +149,9 @@ def snapshot(
 
     cached = cache(df.sparkSession, packed)
     try:
-        cached.frame.count()  # Fills the cache with the source's own parallelism.
         blocks, counts = (cached.frame.filter(F.col("key") == key) for key in (_BLOCK, _COUNTS))
-        _check_counts(rules, collected(counts.coalesce(1), _contents), n_rows)
+        fragments = pa.RecordBatch.from_pylist([row.asDict() for row in counts.collect()])  # Fills the cache.
+        _check_counts(rules, list(_contents(iter([fragments]))), n_rows)
         yield ClusterRows(blocks, 2 + n_rows // _TASK_ROWS, n_rows)
     finally:
         cached.release()

@@ -43,20 +43,29 @@ def _add_products(cell: np.ndarray, left: np.ndarray, right: np.ndarray, out: np
 def products(cell: np.ndarray, n_cells: int, left: np.ndarray, right: np.ndarray) -> np.ndarray:
     """Sums by cell of the products of two (terms, rows) arrays: (cells, terms, terms)."""
     out = np.zeros((n_cells, len(left), len(right)))
-    _add_products(cell.astype(np.uint32), left, right, out)
+    _add_products(cell.astype(np.uint32, copy=False), left, right, out)
     return out
 
 
+@kernel
+def _add_terms(cell: np.ndarray, terms: np.ndarray, out: np.ndarray) -> None:
+    for row in range(len(cell)):
+        for i in range(len(terms)):
+            out[cell[row], i] += terms[i, row]
+
+
 def sums_by(cell: np.ndarray, n_cells: int, terms: np.ndarray | list[np.ndarray]) -> np.ndarray:
-    cell = cell.astype(np.intp, copy=False)
-    return np.stack([np.bincount(cell, term, n_cells) for term in terms], axis=-1)
+    """Sums by cell of a (terms, rows) array: (cells, terms)."""
+    out = np.zeros((n_cells, len(terms)))
+    _add_terms(cell.astype(np.uint32, copy=False), np.ascontiguousarray(terms, np.float64), out)
+    return out
 
 
 def tally(cell: np.ndarray, n_cells: int, terms: np.ndarray, group: np.ndarray | None) -> Summary:
     """The sums of `terms` by cell, and what their variance needs."""
     if group is None:
         return {"sums": sums_by(cell, n_cells, terms), "products": products(cell, n_cells, terms, terms)}
-    by_group = sums_by(group.astype(np.intp) * n_cells + cell, N_GROUPS * n_cells, terms)
+    by_group = sums_by(group.astype(np.uint32) * np.uint32(n_cells) + cell, N_GROUPS * n_cells, terms)
     by_group = by_group.reshape(N_GROUPS, n_cells, len(terms))
     return {"sums": by_group.sum(axis=0), "by_group": by_group}
 

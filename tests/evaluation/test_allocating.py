@@ -41,6 +41,16 @@ def test_the_cluster_and_the_driver_choose_one_audience_that_outlives_the_cache(
     assert ids_by_action(audience) == on_driver
 
 
+def test_one_treatment_in_sql_chooses_as_several_do_in_python(spark):
+    rows = spark.range(500).selectExpr(
+        "id - 9 AS id", "id % 7 / 10 AS s", "id % 3 * 0.1 AS price", "-1 AS never"
+    )
+    options = {"cost": "price", "budget": 17.3, "id_col": "id"}
+    alone = ids_by_action(allocate(rows, score_col={"mail": "s"}, **options))
+    assert alone == ids_by_action(allocate(rows, score_col={"mail": "s", "call": "never"}, **options))
+    assert 171 < sum((id + 9) % 3 for id in alone["mail"]) <= 173
+
+
 def test_a_discount_costs_only_on_conversion(scored):
     # Mail nets 10 g - 5 (0.1 + g) and a call 20 g - 9 (0.1 + 2 g), where g is id / 1000.
     audience = allocate(scored, cost=0.001, value=10, conversion_cost={"mail": 5, "call": 9})

@@ -8,7 +8,7 @@ from scipy import stats
 from sklearn.metrics import roc_auc_score
 from sklift.metrics import qini_auc_score, uplift_at_k, uplift_auc_score
 
-from spark_uplift.evaluation.score_bins import BIN_SHARE, fine_bins, rank_keys, scores_of
+from spark_uplift.evaluation.score_bins import BIN_SHARE, census, fine_bins, rank_keys, scores_of
 from spark_uplift.evaluation.tallies import critical_value
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
@@ -186,7 +186,9 @@ def test_pooling_on_the_cluster_stays_within_its_bound(kind):
     rng = np.random.default_rng(0)
     arm = rng.random(len(x)) < 0.85
     y = rng.random(len(x)) < 0.1 + 0.2 * x * arm
-    bins = fine_bins(as_rows({"key": rank_keys(scores[kind])}, 3), "key")
+    keys = {"key": rank_keys(scores[kind])}
+    bins = fine_bins(as_rows(keys, 3), "key", census(keys, "key"))
+    assert (np.bincount(bins.index(keys["key"])) == bins.rows).all()
     assert bins.pooled.any() and bins.rows[bins.pooled].max() <= BIN_SHARE * len(x)
 
     exact, pooled, other = (measured(scores[kind], arm, y, n_blocks) for n_blocks in (None, 3, 4))
