@@ -132,7 +132,7 @@ def write(spark: SparkSession, location: Location, df: DataFrame, *, overwrite: 
     options |= location.options
     writer = (df.coalesce(1) if one_file else df).write.format(file_format).options(**options)
 
-    def save(name: str, mode: str = "errorifexists") -> int:
+    def save(name: str, mode: str = "error") -> int:
         with location.refusals():
             writer.mode(mode).save(name)
         reader = spark.read.format(file_format).options(**options, multiLine=file_format == "csv")
@@ -141,7 +141,7 @@ def write(spark: SparkSession, location: Location, df: DataFrame, *, overwrite: 
         return reader.schema(df.schema).load(_no_wildcards(name)).count()
 
     if file_format == "delta":  # Its own log makes the write atomic.
-        return save(location.name, "overwrite" if overwrite else "errorifexists")
+        return save(location.name, "overwrite" if overwrite else "error")
     if path := _on_this_machine(spark, location.name):
         return _write_locally(path.resolve(), save, one_file)
     if not hasattr(spark, "_jvm"):  # With no way to rename, an overwrite would delete first.
