@@ -1,15 +1,16 @@
 """Ranking features by how much the effect varies with them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import reduce
 from math import prod
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 
 from spark_uplift.core.binning import learn_bins
-from spark_uplift.core.features import Feature
+from spark_uplift.core.features import Feature, InputColumn, feature_values
 from spark_uplift.core.layout import N_BINS
 from spark_uplift.core.settings import ForestSettings, Settings, checked_value
 from spark_uplift.errors import SOURCE_CHANGED, InputError, suggestion
@@ -17,10 +18,8 @@ from spark_uplift.evaluation import ranking_filters as filters
 from spark_uplift.evaluation.ranking_sums import Summer, Sums
 
 if TYPE_CHECKING:
-    import pyarrow as pa
     from pyspark.sql import DataFrame
 
-    from spark_uplift.core.features import InputColumn
     from spark_uplift.training.intake import Facts
 
 METHODS = ("causal", "f", "lr", "kl", "ed", "chi2", "forest")
@@ -30,22 +29,41 @@ _MOST_SUM_BYTES = 256 << 20
 _MOST_DRIVER_BYTES = 512 << 20
 
 
+def _quantile_cuts(values: pa.Array, copies: np.ndarray, n_bins: int) -> tuple[Any, ...]:
+    """The filters are defined on plain quantiles. A model's cuts move, to make rules that read well."""
+    present = ~values.is_null(nan_is_null=True).to_numpy(zero_copy_only=False)
+    distinct, which = np.unique(values.filter(pa.array(present)).to_numpy(), return_inverse=True)
+    if len(distinct) <= n_bins:
+        return tuple(distinct[:-1].tolist())
+    ends = np.cumsum(np.bincount(which, copies[present]))
+    reached = np.searchsorted(ends, (ends[-1] - 1) * np.arange(1, n_bins) // n_bins, "right")
+    # A common greatest value keeps a bin of its own.
+    return tuple(distinct[np.unique(reached.clip(max=len(distinct) - 2))].tolist())
+
+
 class Filter:
     """A filter's steps, apart from where the rows are."""
 
     def __init__(
-        self, method: str, n_bins: int, order: int, columns: "list[InputColumn]", facts: "Facts"
+        self, method: str, n_bins: int, order: int, columns: list[InputColumn], facts: "Facts"
     ) -> None:
         self._method, self._n_bins, self._order = method, n_bins, order
         self._columns, self._facts = tuple(columns), facts
         self.binned_columns = [i for i, column in enumerate(columns) if column.categorical or method != "f"]
 
-    def _most_bins(self, categorical: bool) -> int:
-        if categorical:  # Only the default's score allows for the number of levels.
-            return N_BINS - 1 if self._method == "causal" else min(self._n_bins + 1, N_BINS - 1)
-        return N_BINS - 1 if self._method == "lr" else self._n_bins
+    def _features(
+        self, column: InputColumn, values: pa.ChunkedArray, copies: np.ndarray
+    ) -> Sequence[Feature]:
+        if column.categorical:  # Only the default's score allows for the number of levels.
+            most = N_BINS - 1 if self._method == "causal" else min(self._n_bins + 1, N_BINS - 1)
+            return learn_bins([column], [values], copies, most).features
+        n_bins = N_BINS - 1 if self._method == "lr" else self._n_bins
+        return [
+            Feature(name, column.name, column.kind, False, _quantile_cuts(own, copies, n_bins))
+            for name, own in zip(column.feature_names, feature_values([column], [values]), strict=True)
+        ]
 
-    def summer(self, sample: "pa.Table | None") -> Summer:
+    def summer(self, sample: pa.Table | None) -> Summer:
         """The sample has a column `c{i}` for each of `binned_columns`, and may have one of `copies`."""
         binned: dict[int, Feature] = {}
         starts = np.cumsum([0, *(column.width for column in self._columns)]).tolist()
@@ -53,9 +71,7 @@ class Filter:
             if not sample:
                 raise InputError(SOURCE_CHANGED)
             copies = sample["copies"].to_numpy() if "copies" in sample.column_names else np.ones(len(sample))
-            column = self._columns[i]
-            binner = learn_bins([column], [sample[f"c{i}"]], copies, self._most_bins(column.categorical))
-            binned |= dict(enumerate(binner.features, starts[i]))
+            binned |= dict(enumerate(self._features(self._columns[i], sample[f"c{i}"], copies), starts[i]))
         facts = self._facts
         mean = float(facts.shares @ facts.mean_outcomes)
         centre = 0.0 if facts.binary else min(max(mean, facts.lowest), facts.highest)
@@ -97,6 +113,7 @@ class Filter:
 
 
 def _by_filter(df: "DataFrame", settings: Settings, method: str, n_bins: int, order: int) -> pd.DataFrame:
+    from spark_uplift.spark.bundling import Bundling
     from spark_uplift.spark.loading import scan
     from spark_uplift.spark.messages import collected
     from spark_uplift.spark.sampling import sample_rows
@@ -111,18 +128,24 @@ def _by_filter(df: "DataFrame", settings: Settings, method: str, n_bins: int, or
                 f"method={method!r} needs an outcome of 0 and 1, but column {settings.outcome_col!r} runs "
                 f"from {facts.lowest:g} to {facts.highest:g}. Use 'causal', 'f' or 'forest'."
             )
-        rows = df.select(*(values.alias(name) for name, values in plain.items()))
         steps, sample = Filter(method, n_bins, order, columns, facts), None
         if binned := steps.binned_columns:
             session.report("learning the bins")
-            narrow = rows.select(*(f"c{i}" for i in binned), "arm", "outcome")
+            wanted = [*(f"c{i}" for i in binned), "arm", "outcome"]
+            narrow = df.select(*(plain[name].alias(name) for name in wanted))
             sample = sample_rows(narrow, facts.n_rows, sum(columns[i].width for i in binned))
         summer = steps.summer(sample and sample.table)
         if sample and sample.whole and len(binned) == len(columns):
             return steps.ranking(summer, list(summer(sample.table.to_batches())))
         session.report("summing the rows")
-        n_tasks = min(session.n_cores, _MOST_DRIVER_BYTES // (8 * prod(summer.bin_shape) + 1))
-        return steps.ranking(summer, collected(rows.coalesce(n_tasks), summer))
+        n_tasks = min(4 * session.n_cores, _MOST_DRIVER_BYTES // (8 * prod(summer.bin_shape) + 1))
+        (bundling, sent), names = Bundling.of(df, list(plain.values())), list(plain)
+
+        def add_up(batches: Iterator[pa.RecordBatch]) -> Iterator[Sums]:
+            return summer(pa.record_batch(bundling.undo(batch.columns), names) for batch in batches)
+
+        few = df.select(*(column.alias(f"b{i}") for i, column in enumerate(sent))).coalesce(n_tasks)
+        return steps.ranking(summer, collected(few, add_up))
 
 
 def checked_method(method: str, n_bins: int, order: int, forest_options: dict[str, Any]) -> str:

@@ -7,7 +7,7 @@ own values, so here each batch is summed and dropped.
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import reduce
-from math import comb
+from math import comb, isfinite
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -111,7 +111,8 @@ class Summer:
         bins = np.empty(len(y), np.uint8)
         feature.write_bins(values, bins)
         if self.logistic and not feature.categorical:
-            y = _numbers(values) - (feature.cuts[len(feature.cuts) // 2] if feature.cuts else 0)
+            finite = [cut for cut in feature.cuts if isfinite(cut)] or [0]
+            y = _numbers(values) - float(finite[len(finite) // 2])
             if (absent := ~np.isfinite(y)).any():
                 bins[absent], y[absent] = MISSING_BIN, 0
         _sum_by_bin(bins, group, y, sums)

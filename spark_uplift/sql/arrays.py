@@ -173,9 +173,10 @@ class DuckDBWalker(Walker):
 
     def leaves(self, trees: Trees, slots: str) -> str:
         step = f"lambda node, step: {self._left(trees)} + {self._goes_right(trees, slots)}"
-        walk = f"list_reduce(range({self.array(trees.router.depth)}[tree]), {step}, root::BIGINT)"
+        # Every tree takes as many steps as the deepest: DuckDB 1.3 gets lists of unequal lengths wrong.
+        walk = f"list_reduce(range({max(trees.router.depth.max(), 1)}), {step}, root::BIGINT)"
         leaf = self.item(trees.leaf_number * trees.is_leaf, walk)
-        return f"list_transform({self.array(trees.start[:-1])}, lambda root, tree: {leaf})"
+        return f"list_transform({self.array(trees.start[:-1])}, lambda root: {leaf})"
 
     def sums(self, ensemble: Ensemble, leaves: str) -> list[str]:
         return [

@@ -109,7 +109,7 @@ class Dialect:
 class Spark(Dialect):
     name = "spark"
     most_case_values = 150
-    most_array_values = 2_000_000
+    most_array_values = 1_000_000
     days = "unix_date({0})"
     # A cast of a timestamp without a zone would bring in the session's.
     microseconds = (
@@ -146,7 +146,7 @@ class Spark(Dialect):
 class DuckDB(Dialect):
     name = "duckdb"
     most_case_values = 2_000
-    most_array_values = 2_000_000
+    most_array_values = 1_000_000
     first_index = 1
     days = "({0} - DATE '1970-01-01')"
     microseconds = "epoch_us({0})"
@@ -161,7 +161,7 @@ class DuckDB(Dialect):
 class Postgres(Dialect):
     name = "postgres"
     most_case_values = 150
-    most_array_values = 2_000_000
+    most_array_values = 1_000_000
     double = "float8"
     string = "text"
     first_index = 1

@@ -75,7 +75,7 @@ def test_divergences_equal_their_definitions(method):
         within = sum(len(rows) * divergence(rows) for _, rows in frame.groupby(bins, dropna=False)) / len(
             frame
         )
-        assert score == pytest.approx(within - divergence(frame), rel=0.03 if name == "x5" else 1e-9)
+        assert score == pytest.approx(within - divergence(frame), rel=1e-9)
 
 
 @pytest.mark.parametrize(
@@ -83,7 +83,7 @@ def test_divergences_equal_their_definitions(method):
     [("f", "F", 1, 1e-9), ("f", "F", 3, 1e-9), ("lr", "LR", 1, 1e-4), ("lr", "LR", 3, 1e-2)]
     + [(method, theirs, 1, 1e-9) for method, theirs in [("kl", "KL"), ("ed", "ED"), ("chi2", "Chi")]],
 )
-@pytest.mark.parametrize("n", [300, 10_000])
+@pytest.mark.parametrize("n", [307, 10_000])
 def test_the_filters_agree_with_causalml(method, theirs, order, slack, n):
     peer = pytest.importorskip("causalml.feature_selection.filters").FilterSelect()
     frame = local("logistic", n)[[*ALL_36[7:19], "treatment", "outcome"]]

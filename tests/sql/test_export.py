@@ -78,7 +78,7 @@ BINNER = Binner(
 MODELS = {
     "stump": dict(kind="tree", depth=0),
     "small tree": dict(kind="tree", depth=4, arms=ARMS),
-    "large tree": dict(kind="tree", depth=10, arms=ARMS, seed=3),
+    "large tree": dict(kind="tree", depth=14, arms=ARMS, seed=3),
     "small forest": dict(kind="forest", n_trees=5, depth=2, binary=False),
     "large forest": dict(kind="forest", n_trees=30, depth=5, arms=ARMS),
     "small boosting": dict(kind="identity", n_trees=8, depth=2, binary=False, seed=1),
