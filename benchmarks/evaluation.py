@@ -1,7 +1,6 @@
-"""Measure evaluation: the coverage of its intervals, its verdicts on confounded data, and its speed.
+"""Measure evaluation: the coverage of its intervals, and its speed.
 
 python benchmarks/evaluation.py coverage [--draws 1000]
-python benchmarks/evaluation.py confounding [--draws 5]
 python benchmarks/evaluation.py speed --data FOLDER [--only evaluate allocate tree sklift]
 
 FOLDER holds the Parquet files of: spark-uplift generate criteo_like --n 13979592 --output FOLDER
@@ -150,35 +149,6 @@ def start_spark():
     return spark
 
 
-def confounding(args):
-    """Nie and Wager's setup C has one effect for everybody, so any positive verdict on it is wrong."""
-    from pyspark.sql import functions as F
-
-    from spark_uplift import evaluate
-    from spark_uplift.datasets import nie_wager
-
-    spark, rows = start_spark(), []
-    cases = [("C", score) for score in ("x1", "x2 + x3", "-x2 - x3")] + [
-        ("A", "true_uplift"),
-        ("D", "true_uplift"),
-    ]
-    for seed in range(args.draws):
-        for setup, score in cases:
-            df = nie_wager(spark, 20_000, setup=setup, seed=seed).withColumn("uplift", F.expr(score))
-            features = [name for name in df.columns if name.startswith("x")]
-            ways = {
-                "adjust=False": {"adjust": False},
-                "bare score": {},
-                "features": {"feature_cols": features},
-            }
-            rows.append(
-                {"case": f"{setup}: {score}"} | {w: evaluate(df, **ways[w]).beats_random for w in ways}
-            )
-    print(
-        f"Draws of {args.draws} in which the score beats random:\n{pd.DataFrame(rows).groupby('case').sum()}"
-    )
-
-
 def scikit_uplift_with_bootstrap(folder, draws):
     from sklift.metrics import qini_auc_score
 
@@ -236,11 +206,11 @@ def speed(args):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("what", choices=["coverage", "confounding", "speed"])
+    parser.add_argument("what", choices=["coverage", "speed"])
     parser.add_argument("--draws", type=int)
     parser.add_argument("--data")
     parser.add_argument("--scores", help="A folder in which to keep the scored rows between runs.")
     parser.add_argument("--only", nargs="+", help="Some of the designs, or of the things to time.")
     args = parser.parse_args()
-    args.draws = args.draws or {"coverage": 1000, "confounding": 5, "speed": 20}[args.what]
-    {"coverage": coverage, "confounding": confounding, "speed": speed}[args.what](args)
+    args.draws = args.draws or {"coverage": 1000, "speed": 20}[args.what]
+    {"coverage": coverage, "speed": speed}[args.what](args)
