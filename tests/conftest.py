@@ -52,3 +52,16 @@ def postgres_server():
 
     with running() as server:
         yield server
+
+
+@pytest.fixture
+def cluster_environment(tmp_path):
+    """The variables with which a `local-cluster` master starts separate executor processes."""
+    import pyspark
+
+    home = tmp_path / "spark"  # A standalone worker writes under SPARK_HOME.
+    home.mkdir()
+    for part in Path(pyspark.__file__).parent.iterdir():
+        (home / part.name).symlink_to(part)
+    scala = "2.12" if pyspark.__version__ < "4" else "2.13"
+    return {"SPARK_HOME": str(home), "SPARK_SCALA_VERSION": scala, "SPARK_LOCAL_IP": "127.0.0.1"}

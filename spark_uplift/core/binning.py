@@ -48,7 +48,7 @@ def _cut_between(low: Any, high: Any) -> Any:
     if isinstance(low, int):
         return (low + high) // 2
     if math.isinf(low):
-        return max(high - max(1.0, abs(high)), -np.finfo(float).max) if math.isfinite(high) else 0.0
+        return high - max(1.0, abs(high)) if math.isfinite(high) else 0.0  # At worst, minus infinity.
     if math.isinf(high):
         return low
     half_gap = high / 2 - low / 2
@@ -73,7 +73,11 @@ def _learn_cuts(values: pa.Array, copies: np.ndarray, categorical: bool, max_bin
         commonest = np.argsort(-counts, kind="stable")[: max_bins - 1]
         return tuple(distinct[np.sort(commonest)].tolist())
     ends = _boundaries(counts, max_bins)
-    return tuple(map(_cut_between, distinct[ends].tolist(), distinct[ends + 1].tolist()))
+    # A cut may stray a quarter of the way into either bin to find a rounder number.
+    play = np.diff(ends, prepend=-1, append=len(counts) - 1) // 4
+    return tuple(
+        map(_cut_between, distinct[ends - play[:-1]].tolist(), distinct[ends + 1 + play[1:]].tolist())
+    )
 
 
 def learn_bins(

@@ -128,6 +128,11 @@ class Block:
         labels = self.lot.astype(np.uint64) << np.uint64(40) | self.pouch.astype(np.uint64) << np.uint64(56)
         return self.take(np.argsort(labels | self.content_hashes() >> np.uint64(24)))
 
+    def fingerprint(self) -> int:
+        """Adds up over blocks, and almost surely changes if any row does, since a lot hashes its row."""
+        scrambled = self.lot * np.uint16(40503) ^ self.pouch
+        return int(self.lot.sum(dtype=np.uint64)) + (int(scrambled.sum(dtype=np.uint64)) << 32)
+
     def content_hashes(self) -> np.ndarray:
         """Equal for rows that no fit can tell apart."""
         hashes = (self.outcome + 0.0).view(np.uint64)

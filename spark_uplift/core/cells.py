@@ -41,6 +41,7 @@ class Values(NamedTuple):
     weight: np.ndarray
     baseline: np.ndarray
     centre: float
+    largest_square: float
     steps: tuple[float, ...]  # How many steps make 1 in each channel.
 
 
@@ -51,29 +52,27 @@ class Target:
     units: tuple[float, float, float, float]
     centre: float = 0.0
     uses_baseline: bool = False
+    largest_square: float = math.inf  # One wild outcome must not round all the other squares to zero.
     exact_unit: float | None = None  # Set if the sums are coarse: the unit that they would have had.
 
     @classmethod
     def bounded(
-        cls, n_rows: int, weight: float | None, reach: float, centre: float, uses_baseline: bool
-    ) -> Self:
-        """For weights up to `weight` (None if there are none) and |y| up to `reach`."""
-        return cls.from_largest(
-            n_rows, weight, (weight or 1) * reach, (weight or 1) * reach**2, centre, uses_baseline
-        )
-
-    @classmethod
-    def from_largest(
         cls,
         n_rows: int,
-        w: float | None,
-        wy: float,
-        wyy: float,
-        centre: float = 0,
-        uses_baseline: bool = False,
+        weight: float | None,
+        reach: float,
+        centre: float,
+        uses_baseline: bool,
+        wild: float = math.inf,
     ) -> Self:
-        units = (1.0, 1.0 if w is None else _unit(w, n_rows), _unit(wy, n_rows), _unit(wyy, n_rows))
-        return cls(units, centre, uses_baseline)
+        """For weights up to `weight` (None if there are none) and |y| up to `reach`. In the squares alone,
+        a larger |y| than `wild` counts as that."""
+        sums = (weight or 1) * reach, (weight or 1) * min(reach, wild) ** 2
+        return cls(cls.from_largest(n_rows, weight, *sums).units, centre, uses_baseline, wild**2)
+
+    @classmethod
+    def from_largest(cls, n_rows: int, w: float | None, wy: float, wyy: float) -> Self:
+        return cls((1.0, 1.0 if w is None else _unit(w, n_rows), _unit(wy, n_rows), _unit(wyy, n_rows)))
 
     def coarse(self, reach: float) -> Self:
         """Unweighted sums of 16-bit outcomes, with no squares: enough to choose splits, and packable."""
@@ -88,7 +87,7 @@ class Target:
         weight = _UNWEIGHTED if block.weight is None else block.weight
         baseline = block.baseline if self.uses_baseline and block.baseline is not None else _NO_BASELINE
         steps = tuple(1 / unit if unit else 0.0 for unit in self.units)
-        return Values(block.outcome, weight, baseline, float(self.centre), steps)
+        return Values(block.outcome, weight, baseline, float(self.centre), self.largest_square, steps)
 
     def real(self, sums: np.ndarray) -> np.ndarray:
         return sums * np.array(self.units)
@@ -163,7 +162,9 @@ def fill_cells(values: Values, start: int, stop: int, cells: np.ndarray) -> None
             flat[N_CHANNELS * i + ROWS] = 1
             flat[N_CHANNELS * i + WEIGHT] = np.int64(np.rint(w * per_weight))
             flat[N_CHANNELS * i + SUM] = np.int64(np.rint(w * y * per_sum))
-            flat[N_CHANNELS * i + SQUARES] = np.int64(np.rint(w * y * y * per_square))
+            flat[N_CHANNELS * i + SQUARES] = np.int64(
+                np.rint(w * min(y * y, values.largest_square) * per_square)
+            )
 
 
 @kernel

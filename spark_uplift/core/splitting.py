@@ -7,7 +7,17 @@ import numpy as np
 from spark_uplift.core.binning import NO_DOMINANT_BIN, BinProfile
 from spark_uplift.core.criteria import BALANCE, CTS, Rules, mean, sorting_penalty, split_gain, total
 from spark_uplift.core.jit import inline, kernel
-from spark_uplift.core.layout import MISSING_BIN, N_BINS, N_CHANNELS, NOTHING_RIGHT, ROWS, SPLIT, SUM, WEIGHT
+from spark_uplift.core.layout import (
+    MISSING_BIN,
+    N_BINS,
+    N_CHANNELS,
+    NOTHING_RIGHT,
+    ROWS,
+    SPLIT,
+    SQUARES,
+    SUM,
+    WEIGHT,
+)
 
 _LEVEL_PRIOR_ROWS = 5.0  # Pulls a rare level towards the middle of the order.
 
@@ -81,7 +91,7 @@ def _best_prefix(rules: Rules, search: Search, index: int, histogram: Any, order
             rows, weight = running[arm, ROWS], running[arm, WEIGHT]
             n_left += rows
             allowed &= (
-                (min(rows, sums[arm, ROWS] - rows) >= min_arm) & (0 < weight) & (weight < sums[arm, WEIGHT])
+                (min(rows, sums[arm, ROWS] - rows) >= min_arm) & (weight > 0) & (weight < sums[arm, WEIGHT])
             )
         if n_rows - n_left < rules.min_leaf:
             break
@@ -172,10 +182,11 @@ def scan_swept(
             histogram, feature = histograms[at[index], slot], np.int64(features[slot])
             n_bins, dominant = profile.n_bins[feature], profile.dominant[feature]
             for arm in range(len(histogram) if dominant != NO_DOMINANT_BIN else 0):
-                for channel in range(N_CHANNELS):
-                    rest = search.sums[index, arm, channel]
-                    for value in range(n_bins):
-                        rest -= histogram[arm, value, channel]
+                rows, weight, outcomes, squares = search.sums[index, arm]
+                for cell in histogram[arm, :n_bins]:
+                    rows, weight = rows - cell[ROWS], weight - cell[WEIGHT]
+                    outcomes, squares = outcomes - cell[SUM], squares - cell[SQUARES]
+                for channel, rest in enumerate((rows, weight, outcomes, squares)):
                     histogram[arm, dominant, channel] = rest
             n_occupied = list_occupied(histogram, n_bins, search.occupied)
             scan_feature(rules, search, index, histogram, n_occupied, feature, profile.categorical[feature])

@@ -33,7 +33,7 @@ from spark_uplift.core.trees import Path, Trees, route
 
 _JOB_CELLS = 1 << 18  # Trees share a visit to the rows while their histograms fit this.
 _SWEEP_CELLS = (64 << 20) // CELL_BYTES  # One tree's level is swept in parts above this.
-_PIECE_CELLS = (4 << 20) // CELL_BYTES
+_PIECE_CELLS = (1 << 20) // CELL_BYTES
 _MERGE_CELLS = (192 << 20) // CELL_BYTES  # All slabs' partial sums of one piece meet in one task.
 _FEWEST_FEATURES = 4  # A sweep routes the rows anew, which fewer features would not repay.
 

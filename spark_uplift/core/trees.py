@@ -11,7 +11,7 @@ from spark_uplift.core.blocks import CHUNK_ROWS
 from spark_uplift.core.jit import inline, kernel
 from spark_uplift.core.layout import LEVEL_SET_BYTES, N_BINS, NODE, NOTHING_RIGHT
 
-_VECTOR_STRIDE = 256
+_VECTOR_STRIDE = 128
 _FEWEST_VECTOR_ROWS = 64  # Below this, setting up a loop for each node costs more than it saves.
 
 
@@ -43,6 +43,20 @@ def goes_right(split: Any, level_set: np.ndarray, value: np.uint8) -> np.uint8:
     return np.uint8(np.uint8(value - split.shift) > split.threshold) | listed
 
 
+@inline
+def _byte_split(nodes: np.ndarray, index: int, bins: np.ndarray, start: int) -> Any:
+    node = nodes[index]
+    column, left = bins[node.feature, start:], np.uint8(node.left)
+    return column, np.uint8(index), node.shift, node.threshold, left, np.uint8(left + 1)
+
+
+@inline
+def _moved(split: Any, row: int, position: np.uint8) -> np.uint8:
+    column, here, shift, threshold, left, right = split
+    child = right if np.uint8(column[np.uint64(row)] - shift) > threshold else left
+    return child if position == here else position
+
+
 @kernel
 def route(router: Router, tree: int, bins: np.ndarray, start: int, stop: int, path: Path) -> None:
     nodes = router.nodes[router.start[tree] : router.start[tree + 1]]
@@ -55,15 +69,15 @@ def route(router: Router, tree: int, bins: np.ndarray, start: int, stop: int, pa
     if len(reached) >= _FEWEST_VECTOR_ROWS:
         steps = router.steps_left[tree]
         # Visiting every row for each node wastes comparisons, but they are on bytes, dozens at once.
-        for index in range(router.n_vector[tree]):
-            node = nodes[index]
-            if node.left != index:
-                column = bins[node.feature, start:padded]
-                here, shift, threshold = np.uint8(index), node.shift, node.threshold
-                left, right = np.uint8(node.left), np.uint8(node.left + 1)
-                for i in range(len(narrow)):
-                    child = right if np.uint8(column[i] - shift) > threshold else left
-                    narrow[i] = child if narrow[i] == here else narrow[i]
+        # Four nodes a loop keep the rows' positions in registers. Repeating the last one changes nothing.
+        last = router.n_vector[tree] - 1
+        for index in range(0, last + 1, 4):
+            a = _byte_split(nodes, index, bins, start)
+            b = _byte_split(nodes, min(index + 1, last), bins, start)
+            c = _byte_split(nodes, min(index + 2, last), bins, start)
+            d = _byte_split(nodes, min(index + 3, last), bins, start)
+            for i in range(len(narrow)):
+                narrow[i] = _moved(d, i, _moved(c, i, _moved(b, i, _moved(a, i, narrow[i]))))
     for i in range(len(reached)):
         reached[i] = narrow[i]
     first, level_sets = np.uint64(start), router.level_sets

@@ -25,6 +25,7 @@ Recipe = Callable[[Draws], Columns]
 # Passed in place of a session, it asks for a pandas frame.
 IN_PROCESS: Any = object()
 
+_PARTITION_ROWS = 1_000_000
 MAX_ROWS = 10**13
 MAX_LOCAL_CELLS = 500_000_000
 _ROWS_PER_BATCH = 16_384  # A batch's temporaries stay in the CPU's cache.
@@ -99,5 +100,7 @@ def generate(spark: SparkSession, n: int, recipe: Recipe, seed: int, partitions:
     if spark is IN_PROCESS:
         return _pandas_table(recipe, seed, n, empty)
     schema = ", ".join(f"{name} {_SQL_TYPES[column.dtype.name]}" for name, column in empty.items())
+    if partitions is None and n > _PARTITION_ROWS * 4:  # So that a written table has files of a usual size.
+        partitions = 1 << ((n - 1) // _PARTITION_ROWS).bit_length()
     ids = spark.range(0, n, numPartitions=partitions)
     return ids.mapInArrow(partial(_batches, recipe, seed), schema)  # type: ignore[arg-type]

@@ -16,7 +16,6 @@ import numpy as np
 import pyarrow as pa
 from pyspark.sql import DataFrame
 
-from spark_uplift.core.bagging import row_keys
 from spark_uplift.core.binning import BinProfile
 from spark_uplift.core.blocks import Block, batched
 from spark_uplift.core.cells import COUNTED, Target, sum_bags
@@ -38,7 +37,8 @@ if TYPE_CHECKING:
     from spark_uplift.spark.session import FitSession
 
 _SLAB_BYTES = 160 << 20
-_DRIVER_MERGE_BYTES = 96 << 20  # Merging on the driver saves a stage, and this bounds what reaches it.
+_DRIVER_MERGE_BYTES = 192 << 20  # Merging on the driver saves a stage, and this bounds what reaches it.
+_BLOCK, _TALLY = range(2)  # A cached partition is its blocks and then its tally.
 _FINGERPRINT = -1  # The job number under which the fingerprints travel.
 
 # From a partition's batches to its packed blocks.
@@ -46,19 +46,21 @@ BlockMaker = Callable[[Batches], Iterable[Block]]
 
 
 class _Reader:
-    """A partition's blocks, and the sum of their fingerprints once they have been read."""
+    """A partition's blocks, and their fingerprint once they have been read."""
 
     def __init__(self, batches: Batches) -> None:
         self._batches, self.fingerprint = batches, 0
 
     def __iter__(self) -> Iterator[Block]:
-        for _, (fingerprint, block) in from_batches(self._batches):
-            self.fingerprint += fingerprint
-            yield block
+        for key, message in from_batches(self._batches):
+            if key == _BLOCK:
+                yield message
+            else:
+                self.fingerprint += message.fingerprint
 
 
 class _Tally(NamedTuple):
-    """What the first pass learns about some partitions."""
+    """What some partitions hold."""
 
     bag_sums: Any = 0
     n_bytes: int = 0
@@ -66,16 +68,24 @@ class _Tally(NamedTuple):
     fingerprint: int = 0
 
 
-def _write_blocks(make: BlockMaker, fragment_bytes: int, unique: str, batches: Batches) -> Batches:
+def _tallied(blocks: Iterable[Block], target: Target, n_arms: int) -> Iterator[tuple[int, Block | _Tally]]:
+    sums, n_bytes, fingerprint = 0, 0, 0
+    for block in blocks:
+        sums = sum_bags(block, target, n_arms) + sums
+        n_bytes, fingerprint = n_bytes + block.nbytes, fingerprint + block.fingerprint()
+        yield _BLOCK, block
+    yield _TALLY, _Tally(sums, n_bytes, -(-n_bytes // _SLAB_BYTES), fingerprint)
+
+
+def _write_blocks(
+    make: BlockMaker, target: Target, n_arms: int, unique: str, size: int, batches: Batches
+) -> Batches:
     # `unique` makes the plan differ from any other fit's, so that two fits never share a cache entry.
-    return to_batches(((0, (int(row_keys(block).sum()), block)) for block in make(batches)), fragment_bytes)
+    return to_batches(_tallied(make(batches), target, n_arms), size)
 
 
-def _tally(target: Target, n_arms: int, batches: Batches) -> Iterator[_Tally]:
-    reader, sums, n_bytes = _Reader(batches), 0, 0
-    for block in reader:
-        sums, n_bytes = sum_bags(block, target, n_arms) + sums, n_bytes + block.nbytes
-    yield _Tally(sums, n_bytes, -(-n_bytes // _SLAB_BYTES), reader.fingerprint)
+def _add_tallies(batches: Batches) -> list[_Tally]:
+    return [_total(tally for _, tally in from_batches(batches))]
 
 
 def _total(tallies: Iterable[_Tally]) -> _Tally:
@@ -165,11 +175,11 @@ class ClusterSource(Source):
     ) -> None:
         """Makes blocks from each partition of `rows`, caches them, and counts them."""
         self._session, self.profile = session, profile
-        unique = uuid.uuid4().hex
-        self._cached = session.cache(
-            lambda size: rows.mapInArrow(partial(_write_blocks, make, size, unique), SCHEMA)
-        )
-        tally = self._count(target, n_arms)
+        write = partial(_write_blocks, make, target, n_arms, uuid.uuid4().hex)
+        self._cached = session.cache(lambda size: rows.mapInArrow(partial(write, size), SCHEMA))
+        # This fills the cache. On a large cluster one task adds up the tallies, so that the driver gets one.
+        tallies = self.frame.filter(f"key = {_TALLY}")
+        tally = _total(collected(tallies if session.n_cores <= 32 else shuffled(tallies, 1), _add_tallies))
         if not tally.n_slabs:
             raise InputError(SOURCE_CHANGED)
         self.census, self._fingerprint = Census(target, tally.bag_sums, tally.n_bytes), tally.fingerprint
@@ -177,18 +187,6 @@ class ClusterSource(Source):
         self.n_workers = (
             session.n_cores if session.knows_cores else max(min(self.n_slabs, session.n_cores), 2)
         )
-
-    def _count(self, target: Target, n_arms: int) -> _Tally:
-        count = partial(_tally, target, n_arms)
-        if self._session.n_cores <= 32:
-            return _total(collected(self.frame, count))
-        # On a large cluster one task adds up the partitions' tallies, so that the driver gets only one.
-        tallies = self.frame.mapInArrow(
-            lambda batches: to_batches((0, tally) for tally in count(batches)), SCHEMA
-        )
-        return collected(
-            shuffled(tallies, 1), lambda batches: [_total(tally for _, tally in from_batches(batches))]
-        )[0]
 
     @property
     def frame(self) -> DataFrame:
@@ -198,7 +196,7 @@ class ClusterSource(Source):
         self._cached.release()
 
     def _require_same_rows(self, fingerprint: int) -> None:
-        if (fingerprint - self._fingerprint) % 2**64:
+        if fingerprint != self._fingerprint:
             raise InputError(SOURCE_CHANGED)
 
     def aggregate(self, jobs: Sequence[SumJob], step: str) -> list[list[Any]]:

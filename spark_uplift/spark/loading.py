@@ -5,10 +5,13 @@ and the pass that bins every row. All that a model learns comes from the snapsho
 """
 
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from itertools import chain, pairwise
 from typing import NamedTuple
 
 import numpy as np
+import pyarrow as pa
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 
@@ -17,7 +20,7 @@ from spark_uplift.core.features import InputColumn
 from spark_uplift.core.settings import MAX_FEATURES, Settings
 from spark_uplift.core.sources import LocalSource, Source
 from spark_uplift.errors import InputError
-from spark_uplift.spark.cluster import ClusterSource
+from spark_uplift.spark.cluster import BlockMaker, ClusterSource
 from spark_uplift.spark.columns import id_hash
 from spark_uplift.spark.experiment import Experiment, scan_experiment
 from spark_uplift.spark.inputs import training_columns
@@ -32,8 +35,9 @@ from spark_uplift.spark.messages import (
 )
 from spark_uplift.spark.sampling import sample_rows
 from spark_uplift.spark.session import FitSession
+from spark_uplift.spark.squeezing import Squeezer
 from spark_uplift.training.fitting import require_fitting_outcome
-from spark_uplift.training.intake import Facts, Intake
+from spark_uplift.training.intake import Facts, Intake, grouped_batches
 
 _AUTO_DRIVER_BYTES = 32 << 20
 _MOST_DRIVER_BYTES = 768 << 20  # Spark's default cap on what a job may return is 1 GB.
@@ -101,12 +105,24 @@ def scan(df: DataFrame, settings: Settings) -> Scanned:
     return scanned
 
 
-def _deal(intake: Intake, keys: list[int], batches: Batches) -> Batches:
+def _binned(intake: Intake, squeezer: Squeezer, batches: Batches) -> Iterator[Block]:
+    """A thread bins one lot of rows while the JVM is writing the next."""
+
+    def bin_rows(group: list[pa.RecordBatch]) -> Block:
+        return intake.block(squeezer.restore(group))
+
+    with ThreadPoolExecutor(1) as thread:
+        begun = (thread.submit(bin_rows, group) for group in grouped_batches(batches))
+        for previous, _ in pairwise(chain(begun, [None])):
+            yield previous.result()  # type: ignore[union-attr]
+
+
+def _deal(binned: BlockMaker, keys: list[int], batches: Batches) -> Batches:
     """Bin the rows and deal them among the keys by their lots, so that all copies of a row go to one."""
 
     def hands() -> Iterator[tuple[int, Block]]:
         # Many hands need many rows at once, or their messages would be tiny.
-        for batch in batched(intake.blocks(batches), min(len(keys) << 19, _DEALT_BYTES)):
+        for batch in batched(binned(batches), min(len(keys) << 19, _DEALT_BYTES)):
             block = Block.join(batch)
             hand = block.lot % np.uint16(len(keys))
             by_hand = np.split(np.argsort(hand, kind="stable"), np.cumsum(np.bincount(hand))[:-1])
@@ -121,7 +137,9 @@ def _finish_dealt(intake: Intake, batches: Batches) -> Iterator[Block]:
     return intake.finished(block for _, block in from_batches(batches))
 
 
-def _on_cluster(session: FitSession, rows: DataFrame, intake: Intake, n_bytes: int) -> ClusterSource:
+def _on_cluster(
+    session: FitSession, rows: DataFrame, binned: BlockMaker, intake: Intake, n_bytes: int
+) -> ClusterSource:
     """One shuffle of the binned rows brings copies together, evens out the partitions for every later
     pass, and leaves files from which Spark can restore a lost block without reading the input again."""
     # Each task of each pass pays a fixed cost and sends histograms of its own, so partitions should be
@@ -130,7 +148,7 @@ def _on_cluster(session: FitSession, rows: DataFrame, intake: Intake, n_bytes: i
     needed = max(n_bytes // _PARTITION_BYTES, intake.facts.n_rows // _PARTITION_ROWS) + 1
     n_partitions = min(-(-needed // cores) * cores, _MOST_PARTITIONS)
     few = rows.coalesce(4 * max(n_partitions, session.n_cores))
-    dealt = shuffled(few.mapInArrow(partial(_deal, intake, spread_keys(n_partitions)), SCHEMA), n_partitions)
+    dealt = shuffled(few.mapInArrow(partial(_deal, binned, spread_keys(n_partitions)), SCHEMA), n_partitions)
     make = partial(_finish_dealt, intake)
     return ClusterSource(session, dealt, make, intake.profile, intake.target, len(intake.facts.arms))
 
@@ -151,13 +169,19 @@ def load(
     intake, typical = Intake.learn(facts, scanned.columns, sample.table, settings, sample.repetitive)
     session.report("binning the rows")
     source: Source
-    if settings.execution == "cluster" or (settings.execution == "auto" and n_bytes > _AUTO_DRIVER_BYTES):
-        source = _on_cluster(session, rows, intake, n_bytes)
+    on_cluster = settings.execution == "cluster" or (
+        settings.execution == "auto" and n_bytes > _AUTO_DRIVER_BYTES
+    )
+    if on_cluster or not sample.whole:
+        squeezer, rows = Squeezer.of(rows, intake, None if sample.whole else sample.table)
+        binned = partial(_binned, intake, squeezer)
+    if on_cluster:
+        source = _on_cluster(session, rows, binned, intake, n_bytes)
     else:
-        few = rows.coalesce(2 * session.n_cores)
-        blocks = (
-            list(intake.blocks(sample.table.to_batches())) if sample.whole else collected(few, intake.blocks)
-        )
+        if sample.whole:
+            blocks = list(intake.blocks(sample.table.to_batches()))
+        else:
+            blocks = collected(rows.coalesce(4 * session.n_cores), binned)
         intake.require_rows(sum(map(len, blocks)))
         packed = list(intake.finished(blocks))
         source = LocalSource(packed, intake.profile, intake.target, len(facts.arms), report=session.report)

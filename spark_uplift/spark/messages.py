@@ -18,6 +18,29 @@ SCHEMA = "key int, position long, last boolean, data binary"
 Batches = Iterator[pa.RecordBatch]
 
 
+def _dumps(message: Any) -> np.ndarray:
+    """The number of parts, their sizes, and the parts: a pickle and then its arrays, each aligned."""
+    buffers: list[pickle.PickleBuffer] = []
+    parts = [
+        pickle.dumps(message, protocol=5, buffer_callback=buffers.append),
+        *(buffer.raw() for buffer in buffers),
+    ]
+    pieces = [np.array([len(parts), *map(len, parts)], np.int64).view(np.uint8)]
+    for part in parts:
+        pieces += [np.frombuffer(part, np.uint8), np.zeros(-len(part) % 8, np.uint8)]
+    return np.concatenate(pieces)
+
+
+def _loads(pieces: list[np.ndarray]) -> Any:
+    data = np.concatenate(pieces)  # The only copy: the message's arrays are views of it.
+    n_parts = int(data[:8].view(np.int64)[0])
+    start, parts = 8 * (n_parts + 1), []
+    for size in data[8:start].view(np.int64).tolist():
+        parts.append(data[start : start + size].data)
+        start += size + -size % 8
+    return pickle.loads(parts[0], buffers=parts[1:])
+
+
 def to_batches(messages: Iterable[tuple[int, Any]], fragment_bytes: int = FRAGMENT_BYTES) -> Batches:
     """From (key, object). Sorting by key and position restores the fragments' order after a shuffle."""
     from pyspark import TaskContext
@@ -25,7 +48,7 @@ def to_batches(messages: Iterable[tuple[int, Any]], fragment_bytes: int = FRAGME
     task = TaskContext.get()
     position = (task.partitionId() if task else 0) << 36
     for key, message in messages:
-        data = pickle.dumps(message, protocol=5)
+        data = _dumps(message)
         offsets = np.append(np.arange(0, len(data), fragment_bytes), len(data)).astype(np.int32)
         count = np.arange(len(offsets) - 1)
         fragments = pa.Array.from_buffers(
@@ -37,26 +60,22 @@ def to_batches(messages: Iterable[tuple[int, Any]], fragment_bytes: int = FRAGME
 
 
 def from_batches(batches: Iterable[pa.RecordBatch]) -> Iterator[tuple[int, Any]]:
-    begun: list[memoryview] = []
+    begun: list[np.ndarray] = []
     for batch in batches:
         if not len(batch):
             continue
         fragments = batch.column("data")
-        _, offset_buffer, data = fragments.buffers()
+        offset_buffer, data = fragments.buffers()[1], np.frombuffer(fragments.buffers()[2], np.uint8)
         offset_type = np.int64 if pa.types.is_large_binary(fragments.type) else np.int32
         offsets = np.frombuffer(offset_buffer, offset_type, len(batch) + fragments.offset + 1)[
             fragments.offset :
         ]
         start = offsets[0]
         for row in np.flatnonzero(batch.column("last").to_numpy(zero_copy_only=False)):
-            ending = memoryview(data)[start : offsets[row + 1]]
-            yield (
-                batch.column("key")[row].as_py(),
-                pickle.loads(b"".join([*begun, ending]) if begun else ending),
-            )
+            yield batch.column("key")[row].as_py(), _loads([*begun, data[start : offsets[row + 1]]])
             begun, start = [], offsets[row + 1]
         if start < offsets[-1]:
-            begun.append(memoryview(data)[start : offsets[-1]])
+            begun.append(data[start : offsets[-1]])
 
 
 def collected(frame: DataFrame, produce: Callable[[Batches], Iterable[Any]]) -> list[Any]:

@@ -15,6 +15,7 @@ from pyspark.sql import functions as F
 from spark_uplift.errors import InputError
 from spark_uplift.models.base import Model
 from spark_uplift.models.storage import SPARE, read_model, to_chunks
+from spark_uplift.spark.folders import make_empty
 
 
 def _read_lines(spark: SparkSession, path: str) -> list[str]:
@@ -37,11 +38,6 @@ def _read(spark: SparkSession, path: str) -> tuple[list[str], Callable[[], list[
 
 def load_model(spark: SparkSession, path: str) -> tuple[dict[str, Any], Model]:
     return read_model(path, partial(_read, spark))
-
-
-def _make_empty(spark: SparkSession, path: str, mode: str) -> None:
-    # With no rows, a partitioned write leaves no file but its success mark.
-    spark.range(0).withColumn("text", F.lit("")).write.partitionBy("id").mode(mode).text(path)
 
 
 class Writer(MLWriter):
@@ -90,7 +86,7 @@ class Writer(MLWriter):
         seal, chunks = to_chunks(self._model) if self._model else ({}, [])
         metadata = self._metadata() | seal
         try:
-            _make_empty(spark, path, "errorifexists")
+            make_empty(spark, path, "error")
         except AnalysisException as error:
             if "already exists" not in str(error):
                 raise
@@ -101,9 +97,9 @@ class Writer(MLWriter):
             if chunks and self._holds_whole_model(path):
                 self._write(f"{path}/{SPARE}", metadata, chunks)
             elif not _read_lines(spark, f"{path}/{SPARE}"):
-                _make_empty(spark, path, "overwrite")
+                make_empty(spark, path, "overwrite")
             self._write(path, metadata, chunks)
-            _make_empty(spark, f"{path}/{SPARE}", "overwrite")
+            make_empty(spark, f"{path}/{SPARE}", "overwrite")
         else:
             self._write(path, metadata, chunks)
 

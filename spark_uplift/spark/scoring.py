@@ -11,6 +11,7 @@ from pyspark.sql import types as T
 
 from spark_uplift.core.features import Binner
 from spark_uplift.models.base import Model
+from spark_uplift.spark.bundling import Bundling
 from spark_uplift.spark.columns import refuse_existing
 from spark_uplift.spark.inputs import scoring_columns
 
@@ -72,10 +73,14 @@ def row_udf(
         ]
         return _through_pandas(function, inputs, types, schema)
 
-    def apply(*arrays: pa.Array) -> pa.Array:
-        return pa.StructArray.from_arrays([pa.array(values) for values in function(arrays)], schema.names)
+    bundling, sent = Bundling.of(df, inputs)
 
-    return F.arrow_udf(apply, schema)(*inputs)  # type: ignore[call-overload]
+    def apply(*arrays: pa.Array) -> pa.Array:
+        return pa.StructArray.from_arrays(
+            [pa.array(values) for values in function(bundling.undo(arrays))], schema.names
+        )
+
+    return F.arrow_udf(apply, schema)(*sent)  # type: ignore[call-overload]
 
 
 def with_fields(df: DataFrame, struct: Column, unpack: Callable[[Column], list[Column]]) -> DataFrame:

@@ -29,6 +29,7 @@ _SAMPLE_ROWS = 300_000
 _SAMPLE_VALUES = 8_000_000
 _THOROUGH = 3  # Boosting's sample is this many times larger, as its model keeps the baseline.
 _FEWEST_ROWS = 100
+_TAME_SPREADS = 20
 _CONFOUNDING_NATS = 4.0  # Held-out log-likelihood that a model must gain over the arms' shares.
 _SCARCE = 0.04  # An arm this far below its overall share is nearly absent,
 _ABSENT = 0.01  # and below this the rows can say nothing about it.
@@ -193,6 +194,9 @@ def fit_adjustment(source: Source, intake: Intake, settings: Settings) -> Adjust
         adjustment = _find_propensities(adjustment, rows, layout, n_folds, settings.seed)
     if needs_rates(settings):
         return adjustment
+    # Any baseline keeps the effects unbiased, but one that chased an outlier would add noise to every row.
+    tame = intake.centre + _TAME_SPREADS * intake.spread * np.array([-1, 1])
+    rows = rows.with_values(outcome=rows.outcome.clip(*tame))
     depth, per_node = (4 if len(rows) < 30_000 else 5), max(n_features // 2, min(n_features, 8))
     boost = (
         Boost(300, 0.12, depth, per_node, tolerance=1e-3)

@@ -16,9 +16,11 @@ from spark_uplift.core.hashing import hash_of
 from spark_uplift.core.settings import ForestSettings, Settings
 from spark_uplift.errors import SOURCE_CHANGED, InputError
 
-_RAW_BYTES = 16 << 20
+_RAW_BYTES = 3 << 20
 _SLACK = 1.5  # How far a source may outgrow its scan before the fixed-point sums could overflow.
-_COARSE_RANGE = 300
+_FEW_VALUES = 10
+_COARSE_RANGE = 200  # In spreads, as is the next.
+_WILD = 1000
 _PROBE_ROWS = 20_000
 
 
@@ -47,6 +49,21 @@ class Facts:
         return np.array(self.rows) / self.n_rows
 
 
+def grouped_batches(batches: Iterable[pa.RecordBatch]) -> Iterator[list[pa.RecordBatch]]:
+    """Raw rows are held only until there are enough to bin efficiently."""
+    held: list[pa.RecordBatch] = []
+    n_bytes = 0
+    for batch in batches:
+        if len(batch):
+            held.append(batch)
+            n_bytes += batch.get_total_buffer_size()
+        if n_bytes >= _RAW_BYTES:
+            yield held
+            held, n_bytes = [], 0
+    if held:
+        yield held
+
+
 def feature_arrays(table: pa.Table, n_columns: int) -> list[pa.ChunkedArray]:
     return table.columns[:n_columns]
 
@@ -60,6 +77,7 @@ class Intake:
     binner: Binner
     profile: BinProfile
     centre: float
+    spread: float  # A usual distance from the centre, among the outcomes that differ from it.
     seed: int
     has_id: bool
     coarse: bool  # Whether splits may be chosen from coarse sums.
@@ -85,13 +103,18 @@ class Intake:
         outcomes = np.sort(sample["outcome"].to_numpy())
         centre = 0.0 if facts.binary else float(outcomes[len(outcomes) // 2])
         has_id, profile = settings.id_col is not None, profile_bins(binner, bins, copies)
-        # A causal forest needs no squares, and 16 bits hold the outcome unless an outlier stretches its range.
         distances = np.abs(outcomes[outcomes != centre] - centre)
-        compact = facts.binary or (
-            len(distances) > 0 and np.median(distances) * _COARSE_RANGE > facts.highest - facts.lowest
+        spread = (
+            float(np.quantile(distances, 0.75))
+            if len(distances) > _FEW_VALUES
+            else facts.highest - facts.lowest
         )
-        coarse = isinstance(settings, ForestSettings) and settings.criterion == "causal" and bool(compact)
-        intake = cls(facts, binner, profile, centre, settings.seed, has_id, coarse, repetitive or not has_id)
+        # A causal forest needs no squares, and 16 bits hold the outcome unless an outlier stretches its range.
+        coarse = isinstance(settings, ForestSettings) and settings.criterion == "causal"
+        coarse &= bool(spread * _COARSE_RANGE > facts.highest - facts.lowest)
+        intake = cls(
+            facts, binner, profile, centre, spread, settings.seed, has_id, coarse, repetitive or not has_id
+        )
         return intake, _typical_rows(bins, copies)
 
     @property
@@ -118,7 +141,8 @@ class Intake:
     def target_for(self, largest_weight: float | None, uses_baseline: bool) -> Target:
         if self.facts.binary and largest_weight is None and not uses_baseline:
             return COUNTED
-        target = Target.bounded(self.facts.n_rows, largest_weight, self.reach, self.centre, uses_baseline)
+        n_rows, wild = self.facts.n_rows, float(_WILD * self.spread)
+        target = Target.bounded(n_rows, largest_weight, self.reach, self.centre, uses_baseline, wild)
         return target.coarse(self.reach) if self.coarse and largest_weight is None else target
 
     @property
@@ -163,18 +187,7 @@ class Intake:
         )
 
     def blocks(self, batches: Iterable[pa.RecordBatch]) -> Iterator[Block]:
-        """Unpacked blocks. Raw rows are held only until there are enough to bin efficiently."""
-        held: list[pa.RecordBatch] = []
-        n_bytes = 0
-        for batch in batches:
-            if len(batch):
-                held.append(batch)
-                n_bytes += batch.get_total_buffer_size()
-            if n_bytes >= _RAW_BYTES:
-                yield self.block(pa.Table.from_batches(held))
-                held, n_bytes = [], 0
-        if held:
-            yield self.block(pa.Table.from_batches(held))
+        return (self.block(pa.Table.from_batches(group)) for group in grouped_batches(batches))
 
     def finished(self, blocks: Iterable[Block]) -> Iterator[Block]:
         """Labelled and packed. `blocks` must hold every copy of each of its rows."""

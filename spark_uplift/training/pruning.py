@@ -13,6 +13,7 @@ N_FOLDS = 4
 # Under no effect, about one tree in twenty passes. It is above the usual 1.64 because the folds train
 # on each other's held-out rows, and because the best of many subtrees is the one tested.
 _EVIDENCE_NEEDED = 2.0
+_PARSIMONY = 0.5  # Take the smallest subtree within this many standard errors of the best.
 
 
 class _Contrasts(NamedTuple):
@@ -87,7 +88,9 @@ def cross_validated(
     sharing = 1 + (fitted.difference.shape[1] - 1) / 4
     scores, variances = summed(score), sharing * summed(score_variance)
     best = scores.argmax()
-    chosen = np.flatnonzero(scores >= scores[best] - np.sqrt(np.abs(variances[best] - variances)))[0]
+    chosen = np.flatnonzero(
+        scores >= scores[best] - _PARSIMONY * np.sqrt(np.abs(variances[best] - variances))
+    )[0]
     found = summed(agreement)[chosen] > _EVIDENCE_NEEDED * np.sqrt(
         sharing * summed(agreement_variance)[chosen]
     )

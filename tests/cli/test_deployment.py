@@ -14,7 +14,6 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-import pyspark
 import pytest
 from postgres_server import PASSWORD
 
@@ -70,7 +69,8 @@ def test_the_demo_is_quiet_and_right(tmp_path):
     leaves = pd.DataFrame(json.loads((tmp_path / "s.json").read_text())["result"]["leaves"])
     assert len(leaves) >= 3
     assert ((leaves.uplift - leaves.true_uplift).abs() < leaves.uplift_upper - leaves.uplift_lower).all()
-    assert [path.name for path in tmp_path.iterdir()] == ["s.json"]
+    assert "beats random targeting" in (tmp_path / "out/demo-report.html").read_text()
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["out", "s.json"]
 
 
 @pytest.fixture(scope="module")
@@ -98,7 +98,7 @@ def test_the_examples_score_their_data(warehouse):
     assert len(pd.read_parquet(warehouse / "out/criteo/scores", columns=["id", "uplift"])) == 5000
 
 
-def test_spark_submit_ships_a_zip_and_goes_from_table_to_table(warehouse, tmp_path):
+def test_spark_submit_ships_a_zip_and_goes_from_table_to_table(warehouse, tmp_path, cluster_environment):
     archive = shutil.make_archive(tmp_path / "code/spark_uplift", "zip", ROOT, "spark_uplift")
     os.chmod(archive, 0o444)
     # Without `site`, Python sees the dependencies but not this package's editable install.
@@ -106,15 +106,7 @@ def test_spark_submit_ships_a_zip_and_goes_from_table_to_table(warehouse, tmp_pa
     packages = sysconfig.get_path("purelib")
     python.write_text(f'#!/bin/sh\nPYTHONPATH="$PYTHONPATH:{packages}" exec "{sys.executable}" -S "$@"\n')
     python.chmod(0o755)
-    home = tmp_path / "spark"  # A standalone worker writes under SPARK_HOME.
-    home.mkdir()
-    for part in Path(pyspark.__file__).parent.iterdir():
-        (home / part.name).symlink_to(part)
-    env = {
-        "SPARK_HOME": str(home),
-        "SPARK_SCALA_VERSION": "2.12" if pyspark.__version__ < "4" else "2.13",
-        "SPARK_LOCAL_IP": "127.0.0.1",
-    }
+    env, home = cluster_environment, Path(cluster_environment["SPARK_HOME"])
     submit = [home / "bin/spark-submit", "--master", "local-cluster[2,1,1024]"]
     submit += ["--conf", "spark.ui.enabled=false", "--conf", "spark.sql.shuffle.partitions=2"]
     job = ROOT / "jobs/uplift.py"

@@ -85,7 +85,7 @@ def test_cost_complexity_pruning(monkeypatch, honest):
             )
             path.append((main, sum((terms[i] for kept in folds for i in kept), np.zeros(4))))
         best = max((totals for _, totals in path), key=lambda totals: totals[0])
-        kept, totals = next((k, t) for k, t in path if t[0] >= best[0] - math.sqrt(abs(best[1] - t[1])))
+        kept, totals = next((k, t) for k, t in path if t[0] >= best[0] - 0.5 * math.sqrt(abs(best[1] - t[1])))
         expected = cut_to(roots[0], kept if totals[2] > 2 * math.sqrt(totals[3]) else ())
 
         assert partition(oracle.branches(model.trees, bins, rows).leaves()) == partition(expected)
