@@ -81,7 +81,7 @@ def totals_by_action(
     """The rows, expected spend and expected net gain of each action in what `allocate` returned."""
     arms = _find_arms(audience, score_col, cost, control)
     nets, costs = _nets_and_costs(audience, arms, score_col, value, cost, conversion_cost, [])
-    arm = F.array_position(F.array(*map(F.lit, arms)), F.col("action")) - 1
+    arm = F.call_function("array_position", F.array(*map(F.lit, arms)), F.col("action")) - 1
     sums = (F.coalesce(F.sum(scores.pick(amounts, arm)), F.lit(0.0)) for amounts in (costs, nets))
     found = audience.groupBy("action").agg(F.count(F.lit(1)), *sums).collect()
     return pd.DataFrame(sorted(found, key=lambda row: arms.index(row[0])), None, _TOTALS)

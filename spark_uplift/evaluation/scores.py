@@ -128,7 +128,8 @@ def best_treatment(columns: Sequence[Column]) -> Column:
     """The position, from 1, of the first greatest column."""
     if len(columns) == 1:
         return F.lit(1)
-    return F.array_position(F.array(*columns), greatest(columns))
+    # The array_position of pyspark 3.5 cannot look for a column.
+    return F.call_function("array_position", F.array(*columns), greatest(columns))
 
 
 def pick(columns: Sequence[Column], position: Column) -> Column:
