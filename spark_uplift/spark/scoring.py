@@ -34,7 +34,7 @@ def _through_pandas(
 
         arrays = [pa.array(values, from_pandas=True) for values in series]
         arrays = [
-            array if wanted is None else array.cast(wanted)
+            array if wanted is None else array.cast(wanted, safe=False)
             for array, wanted in zip(arrays, types, strict=True)
         ]
         return pd.DataFrame(dict(zip(schema.names, function(arrays), strict=True)))
