@@ -1,22 +1,35 @@
-"""Train a tree on simulated data, and print it beside the true effects."""
+"""Train a tree on simulated data, print it beside the true effects, and write a report on it."""
 
 from argparse import Namespace
 from typing import Any
 
-from spark_uplift.cli.options import SPARK, Option, setting_options
+from spark_uplift.cli.local_files import check_text_output, write_text
+from spark_uplift.cli.options import OVERWRITE, SPARK, Option, setting_options
 from spark_uplift.cli.session import start_spark
+from spark_uplift.display.findings import profit_sentence
 
-OPTIONS = [Option("n", int, "The number of rows to train on.", 200_000), *setting_options("seed"), *SPARK]
+OPTIONS = [
+    Option("n", int, "The number of rows to train on. Half as many more are held out.", 200_000),
+    *setting_options("seed"),
+    Option(
+        "output", str, "A local file for the report. Each run replaces the default.", "out/demo-report.html"
+    ),
+    OVERWRITE,
+    *SPARK,
+]
 
 _FEATURES = [f"x{i}" for i in range(1, 11)]
 
 
 def run(args: Namespace) -> dict[str, Any]:
+    args.overwrite = args.overwrite or "output" not in args.given
+    check_text_output(args.output, args)
     spark = start_spark(args)
     from pyspark.sql import functions as F
 
     from spark_uplift.datasets import athey_imbens
     from spark_uplift.estimators import UpliftTree
+    from spark_uplift.evaluation.evaluating import evaluate
 
     print(
         f"Simulating a randomized experiment of {args.n:,} rows in Spark. Of 10 features, only x1 and x2\n"
@@ -37,4 +50,12 @@ def run(args: Namespace) -> dict[str, Any]:
     for leaf in leaves:
         interval = "{uplift_lower:.3f} to {uplift_upper:.3f}".format(**leaf)
         print("{leaf:4} {uplift:9.3f} {0:>17} {true_uplift:12.3f}".format(interval, **leaf))
-    return {"rows": args.n, "leaves": leaves}
+
+    print(
+        "\nEvaluating on new rows, where a unit of outcome is worth 10 and a treatment costs 8.\n", flush=True
+    )
+    held_out = athey_imbens(spark, args.n // 2, design=2, noise=1.0, seed=args.seed ^ 1)
+    result = evaluate(model.transform(held_out), value=10, cost=8)
+    write_text(args.output, result.to_html(title="Uplift report: a simulated experiment"), args)
+    print(f"{result.verdict}\n{profit_sentence(result)}\n\nWrote the report to {args.output}.")
+    return {"rows": args.n, "leaves": leaves, "beats_random": result.beats_random, "output": args.output}
