@@ -15,6 +15,7 @@ from spark_uplift.core.layout import ROWS, SQUARES, SUM, WEIGHT
 CAUSAL, KL, ED, CHI2, CTS, DDP, IDDP, IT, CIT, REGRESSION, CONTRAST, BALANCE = range(12)
 FOR_BINARY_OUTCOMES = (KL, ED, CHI2, DDP, IDDP)
 
+FREE_LEVELS = 4  # Sorting this many levels gains no more by chance than an ordered feature does.
 _TINY = 1e-300
 
 
@@ -86,7 +87,7 @@ def _laplace(successes: float, trials: float) -> float:
 @kernel
 def _divergence(criterion: int, p: float, q: float) -> float:
     if criterion == KL:
-        return p * math.log2(p / q) + (1 - p) * math.log2((1 - p) / (1 - q))
+        return p * np.log2(p / q) + (1 - p) * np.log2((1 - p) / (1 - q))
     return 2 * (p - q) ** 2 if criterion == ED else (p - q) ** 2 / (q * (1 - q))
 
 
@@ -95,7 +96,7 @@ def _impurity(criterion: int, p: float) -> float:
     """Gini's for the squared divergences, and otherwise entropy in bits."""
     if criterion in (ED, CHI2):
         return 2 * p * (1 - p)
-    return -p * math.log2(p + _TINY) - (1 - p) * math.log2(1 - p + _TINY)
+    return -p * np.log2(p + _TINY) - (1 - p) * np.log2(1 - p + _TINY)
 
 
 @inline
@@ -285,4 +286,4 @@ def sorting_penalty(rules: Rules, node: np.ndarray, arm: int, n_levels: int) -> 
     hundreds of meaningless levels would win every split.
     """
     noise = _effect_noise(node, arm, rules.shares) if rules.criterion == CAUSAL else rules.noise
-    return 2 / math.pi * max(n_levels - 4, 0) * noise
+    return 2 / math.pi * max(n_levels - FREE_LEVELS, 0) * noise
