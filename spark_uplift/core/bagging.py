@@ -75,7 +75,7 @@ class CopyNumberer:
     def label(self, block: Block) -> Block:
         if (needed := 3 * (self._n_keys + len(block)) // 2) >= len(self._table):
             keys, counts = self._table[self._table[:, 0] != 0].T.copy()
-            self._table, self._n_keys = np.zeros((2 << needed.bit_length(), 2), np.uint64), 0
+            self._table, self._n_keys = np.zeros((1 << needed.bit_length(), 2), np.uint64), 0
             self._count(keys, counts)
         keys = row_keys(block)
         hashes = hash_of(self._seed, keys, self._count(keys, np.ones_like(keys)))

@@ -73,11 +73,10 @@ def _learn_cuts(values: pa.Array, copies: np.ndarray, categorical: bool, max_bin
         commonest = np.argsort(-counts, kind="stable")[: max_bins - 1]
         return tuple(distinct[np.sort(commonest)].tolist())
     ends = _boundaries(counts, max_bins)
-    # A cut may stray a quarter of the way into either bin to find a rounder number.
-    play = np.diff(ends, prepend=-1, append=len(counts) - 1) // 4
-    return tuple(
-        map(_cut_between, distinct[ends - play[:-1]].tolist(), distinct[ends + 1 + play[1:]].tolist())
-    )
+    # A cut may stray a quarter of the way into its bins to find a rounder number, but a lone value stays alone.
+    widths = np.diff(ends, prepend=-1, append=len(counts) - 1)
+    play = np.minimum(widths[:-1], widths[1:]) // 4
+    return tuple(map(_cut_between, distinct[ends - play].tolist(), distinct[ends + 1 + play].tolist()))
 
 
 def learn_bins(
@@ -90,7 +89,9 @@ def learn_bins(
         for element, name in enumerate(column.feature_names):
             sample = next(values)
             present = ~sample.is_null(nan_is_null=True).to_numpy(zero_copy_only=False)
-            cuts = _learn_cuts(sample.filter(present), copies[present], column.categorical, max_bins)
+            cuts = _learn_cuts(
+                sample.filter(pa.array(present)), copies[present], column.categorical, max_bins
+            )
             position = element if column.kind == "array" else None
             features.append(
                 Feature(name, column.name, column.kind, column.categorical, cuts, not present.all(), position)

@@ -73,7 +73,7 @@ def _sort_levels(order: np.ndarray, keys: np.ndarray) -> None:
 
 
 @inline
-def _best_prefix(rules: Rules, search: Search, index: int, histogram: Any, order: Any, to_beat: float) -> Any:
+def _best_prefix(rules: Rules, search: Search, index: int, histogram: Any, order: Any, penalty: float) -> Any:
     """The gain and length of the best prefix of `order` to send left, noting its sums. 0 if none wins."""
     sums, running, units, prior = search.sums[index], search.running, search.units, search.priors[index]
     left, right, node = search.real[0], search.real[1], search.real[2]
@@ -82,7 +82,7 @@ def _best_prefix(rules: Rules, search: Search, index: int, histogram: Any, order
     for arm in range(n_arms):
         for channel in range(N_CHANNELS):
             running[arm, channel] = 0
-    length = 0
+    to_beat, length = max(search.best[index].gain, rules.min_gain), 0
     for position in range(len(order) - 1):
         n_left, allowed = 0, True
         for arm in range(n_arms):
@@ -101,7 +101,7 @@ def _best_prefix(rules: Rules, search: Search, index: int, histogram: Any, order
             for channel in range(N_CHANNELS):
                 left[arm, channel] = running[arm, channel] * units[channel]
                 right[arm, channel] = (sums[arm, channel] - running[arm, channel]) * units[channel]
-        gain = split_gain(rules, left, right, node, prior)
+        gain = split_gain(rules, left, right, node, prior) - penalty
         if gain > to_beat:
             to_beat, length = gain, position + 1
             for arm in range(n_arms):
@@ -152,10 +152,9 @@ def scan_feature(
             order[-1] = MISSING_BIN
         # Missing values alone against the rest was the first order's first candidate.
         candidates = order[:-1] if attempt and not categorical else order
-        to_beat = max(best.gain, rules.min_gain) + penalty
-        gain, length = _best_prefix(rules, search, index, histogram, candidates, to_beat)
+        gain, length = _best_prefix(rules, search, index, histogram, candidates, penalty)
         if length:
-            best.gain, best.feature = gain - penalty, feature
+            best.gain, best.feature = gain, feature
             mostly_right = 2 * total(search.left_sums[index], ROWS) < total(node, ROWS)
             _record(best, order, length, categorical, mostly_right)
 

@@ -35,6 +35,7 @@ _JOB_CELLS = 1 << 18  # Trees share a visit to the rows while their histograms f
 _SWEEP_CELLS = (64 << 20) // CELL_BYTES  # One tree's level is swept in parts above this.
 _PIECE_CELLS = (1 << 20) // CELL_BYTES
 _MERGE_CELLS = (192 << 20) // CELL_BYTES  # All slabs' partial sums of one piece meet in one task.
+_PASS_PIECES = 50_000
 _FEWEST_FEATURES = 4  # A sweep routes the rows anew, which fewer features would not repay.
 
 # One tree's neighbouring nodes and some of their features. The histograms start at cell `base`, and are
@@ -197,6 +198,14 @@ def _plan_jobs(
     return [*jobs, _SweepJob(level, np.array(sweeps, SWEEP), pieces, base, most_cells)]
 
 
+def _aggregate_in_passes(source: Source, jobs: list[_SweepJob], step: str) -> Iterator[tuple[_SweepJob, Any]]:
+    """Almost always one pass. More bound what the driver sends and gets back for a huge level."""
+    passes = np.cumsum([len(job.pieces) for job in jobs]) // _PASS_PIECES
+    for number in np.unique(passes):
+        some = [jobs[i] for i in np.flatnonzero(passes == number)]
+        yield from zip(some, source.aggregate(some, step), strict=True)
+
+
 def sweep_level(
     source: Source, plan: Plan, growth: Growth, frontier: Frontier
 ) -> tuple[np.ndarray, np.ndarray]:
@@ -211,7 +220,7 @@ def sweep_level(
 
     search = Search.begin(frontier.sums, frontier.priors, level.target.units)
     step = f"splitting {len(frontier):,} nodes at depth {frontier.depth[0]}"
-    for job, finished in zip(jobs, source.aggregate(jobs, step), strict=True):
+    for job, finished in _aggregate_in_passes(source, jobs, step):
         # A node's pieces come in the order of their features, so ties fall as they would in one scan.
         for piece, (best, left_sums) in zip(job.pieces, finished, strict=True):
             better = best["gain"] > search.best["gain"][piece.nodes]

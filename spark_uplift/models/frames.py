@@ -59,7 +59,7 @@ def plain_array(series: Any, column: InputColumn) -> pa.Array:
 
 
 def frame_arrays(frame: Any, columns: Sequence[InputColumn]) -> list[pa.Array]:
-    if not hasattr(frame, "iloc") or frame.ndim != 2:
+    if not hasattr(type(frame), "iloc") or frame.ndim != 2:
         raise InputError(
             f"predict takes a pandas DataFrame, not {type(frame).__name__}. For Spark, use transform."
         )

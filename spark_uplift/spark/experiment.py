@@ -54,7 +54,9 @@ def _implausible(arm: Row, expected: float, by_arm: Sequence[Row], slack: float)
     """Weighted by 1 / propensity, each arm stands for the whole table: `expected` times it, if arms were
     filtered out. Is this one further off than chance and `slack` explain?"""
     whole = expected * sum(other["total_weight"] for other in by_arm)
-    return abs(arm["inverse"] - whole) > slack * whole + 4 * math.sqrt(arm["inverse_squares"])
+    # The rows of a unit share their arm, so chance is in the units. Their count is approximate, but fixed.
+    rows_per_unit = max(arm["rows"] / max(arm["units"], 1), 1)
+    return abs(arm["inverse"] - whole) > slack * whole + 4 * math.sqrt(arm["inverse_squares"] * rows_per_unit)
 
 
 def _require_own_propensities(by_arm: Sequence[Row], names: Sequence[str], column: str) -> None:
@@ -124,6 +126,10 @@ def scan_experiment(
         **{f"valid_{i}": F.count(F.when(F.expr(valid), 1)) for i, valid in enumerate(filters)},
         **(extra or {}),
     }
+    if propensity_col:
+        aggregates["units"] = (
+            F.approx_count_distinct(find_column(df, id_col)[0]) if id_col else aggregates["rows"]
+        )
     grouped = df.groupBy(treatment.alias("arm")).agg(*(c.alias(name) for name, c in aggregates.items()))
     found = grouped.coalesce(1).limit(MAX_ARMS + 2).collect()
 

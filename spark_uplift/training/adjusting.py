@@ -6,7 +6,7 @@ baseline to take off its outcome. Differences between the arms are right if eith
 """
 
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -19,7 +19,7 @@ from spark_uplift.core.settings import BoostingSettings, Settings
 from spark_uplift.core.sources import N_CORES, Source
 from spark_uplift.core.trees import Ensemble
 from spark_uplift.errors import InputError, listing
-from spark_uplift.training.booster import Boost, Booster, Layout, Member, Scores, fold_of_bags, members_of
+from spark_uplift.training.booster import Boost, Booster, Layout, Scores, fold_of_bags, members_of
 from spark_uplift.training.curves import constant_ensemble
 from spark_uplift.training.fitting import needs_rates, weighted_shares
 from spark_uplift.training.intake import Intake
@@ -87,10 +87,6 @@ def _with_mean_weight_one(rows: Block) -> Block:
     return rows.with_values(weight=weights / weights.mean())
 
 
-def remade(members: list[Member], change: Callable[[Block], Block]) -> list[Member]:
-    return [Member(change(member.training), change(member.held_out), member.bags) for member in members]
-
-
 def _boost(booster: Booster, constant: float, boost: Boost) -> tuple[list[Ensemble], float]:
     """Each member's whole model, and what they gain over the constant on held-out rows."""
     first = np.full(booster.n_groups, constant)
@@ -138,15 +134,16 @@ def _find_propensities(
         f"Confounding was found: the arm can be predicted from {names}. Rows were weighted to balance the "
         "arms, so an average effect leans towards the rows that could have had any arm."
     ]
-    scarce = np.average(adjustment.balance(rows)[2] < _SCARCE, weights=rows.weight)
+    scarcest = adjustment.balance(rows)[2]
+    scarce, absent = (np.average(scarcest < level, weights=rows.weight) for level in (_SCARCE, _ABSENT))
     if scarce > 0.95:
         raise InputError(
             f"The arm is almost fully determined by {names}, so no rows can be compared. If that column was "
             "recorded after the treatment, take it out of feature_cols. Otherwise the data has no overlap."
         )
-    if scarce > 0.02:
+    if scarce > 0.02 or absent > 0.002:
         notes.append(
-            f"Overlap is poor: {scarce:.0%} of the rows had almost no chance of getting one of the arms, judging "
+            f"Overlap is poor: {scarce:.1%} of the rows had almost no chance of getting one of the arms, judging "
             f"by {names}. The data cannot answer for them: their effects are borrowed from other rows."
         )
         warnings.warn(notes[-1], stacklevel=2)

@@ -20,6 +20,7 @@ from spark_uplift.core.sources import LocalSource, in_parallel
 from spark_uplift.core.trees import Ensemble
 from spark_uplift.training.curves import Curves, add_curves, chance_gain, curve_ensemble, fit_curves
 from spark_uplift.training.losses import Loss
+from spark_uplift.training.products import fit_products
 from spark_uplift.training.smoothing import bases_of
 
 _ROUNDS_AT_ONCE = 4
@@ -119,6 +120,16 @@ class Booster:
 
         fitted = self._each(fit, scores)
         return [curves for curves, _ in fitted], [after for _, after in fitted]
+
+    def products(self, scores: list[Scores], curves: list[Curves]) -> tuple[list[Ensemble], list[Scores]]:
+        def fit(member: Member, start: Scores, own: Curves) -> tuple[Ensemble, Scores]:
+            products = fit_products(member.training, self.loss, start.training, own, self.layout)
+            return products, Scores(
+                *(products.add_to(s.copy(), rows.bins) for s, rows in zip(start, member, strict=False))
+            )
+
+        fitted = self._each(fit, scores, curves)
+        return [products for products, _ in fitted], [after for _, after in fitted]
 
     def ensemble_of(self, curves: Curves) -> Ensemble:
         return curve_ensemble(curves, self.layout.features, self.layout.counts, self.n_groups)

@@ -21,7 +21,7 @@ from spark_uplift.models.boosting import BoostingModel
 from spark_uplift.training.adjusting import adjust
 from spark_uplift.training.booster import Layout
 from spark_uplift.training.curves import constant_ensemble
-from spark_uplift.training.effects import Effects, Problem, fit_effects
+from spark_uplift.training.effects import Effects, Problem, Sum, fit_effects
 from spark_uplift.training.fitting import describe_training, weighted_shares
 from spark_uplift.training.intake import Intake
 
@@ -46,9 +46,9 @@ class _ShardJob:
         rows = Block.join(blocks)
         blocks.clear()
         rows = rows.in_canonical_order()
-        return fit_effects(
-            rows, Layout.of(rows, self.features, self.profile, self.n_workers), self.problem, self.shard
-        )
+        layout = Layout.of(rows, self.features, self.profile, self.n_workers)
+        effects = fit_effects(rows, layout, self.problem, self.shard)
+        return effects._replace(counts=effects.counts[:0]) if self.shard else effects
 
 
 def fit_boosting(source: Source, intake: Intake, settings: BoostingSettings) -> BoostingModel:
@@ -62,7 +62,7 @@ def fit_boosting(source: Source, intake: Intake, settings: BoostingSettings) -> 
         baseline = constant_ensemble(np.array([level]))
 
     # While it is boosted, a row is held several times, beside scores for each arm and working values.
-    row_bytes = 5 * len(features) + 24 * census.n_arms + 100
+    row_bytes = 5 * len(features) + 64 * census.n_arms + 90
     n_shards = -(-census.n_rows * row_bytes // _SHARD_BYTES)
     n_shards += n_shards % 2 if n_shards > 1 else 0
     problem = Problem(settings, weighted_shares(census), level, adjustment.link, n_shards)
@@ -72,12 +72,8 @@ def fit_boosting(source: Source, intake: Intake, settings: BoostingSettings) -> 
     ]
     shards: list[Effects] = source.gather(jobs, "boosting")
 
-    counts = sum(shard.counts for shard in shards)
-    absolute, relative = (
-        type(shards[0].absolute)
-        .total([getattr(shard, scale) for shard in shards], 1 / n_shards)
-        .ensemble(features, counts)
-        for scale in ("absolute", "relative")
-    )
+    counts = shards[0].counts  # They only weigh the curves' leaves in explanations, so one shard's will do.
+    absolute = Sum.total([shard.absolute for shard in shards], 1 / n_shards).ensemble(features, counts)
+    relative = Sum.total([shard.relative for shard in shards], 1 / n_shards).ensemble(features, counts)
     training = describe_training(settings, intake, census, adjustment.notes)
     return BoostingModel(intake.binner, training, adjustment.link, baseline, absolute, relative)

@@ -37,24 +37,38 @@ def _subtract(column: Any, group: Any, table: Any, y: np.ndarray) -> None:
 
 
 @lru_cache(maxsize=1024)
-def _lookup_tree(n_bins: int, categorical: bool) -> tuple[Trees, np.ndarray]:
-    """A balanced tree on feature 0 with a leaf for each bin, and its leaves' bins."""
-    spans, left = [(0, n_bins)], []
-    nodes = np.zeros(2 * n_bins - 1, NODE)
-    level_sets = np.zeros((2 * n_bins, LEVEL_SET_BYTES), np.uint8)
-    for index, (low, high) in enumerate(spans):
+def lookup_tree(axes: tuple[tuple[int, bool, tuple[int, ...]], ...]) -> tuple[Trees, np.ndarray]:
+    """A balanced tree with a leaf for each cell of a table, and each leaf's cell as [axis, leaf].
+
+    An axis is a feature, whether it is categorical, and each of its bins' group. An ordered feature's
+    groups ascend.
+    """
+    groups = [np.array(of_bin) for _, _, of_bin in axes]
+    spans, left, nodes = [tuple((0, int(of_bin.max()) + 1) for of_bin in groups)], [], []
+    level_sets = [np.zeros(LEVEL_SET_BYTES, np.uint8)]
+    for span in spans:
+        axis = next((axis for axis, (low, high) in enumerate(span) if high - low > 1), None)
+        left.append(-1 if axis is None else len(spans))
+        if axis is None:
+            nodes.append((0, 0, 0, 0, NOTHING_RIGHT))
+            continue
+        (low, high), (feature, categorical, _) = span[axis], axes[axis]
         middle = (low + high) // 2
-        left.append(len(spans) if high - low > 1 else -1)
-        if high - low > 1:
-            spans += [(low, middle), (middle, high)]
-            nodes[index] = (0, index + 1, 0, 0, NOTHING_RIGHT) if categorical else (0, 0, 0, 0, middle - 1)
-            level_sets[index + 1] = np.packbits(np.arange(N_BINS) >= middle, bitorder="little")
-    trees, order = Trees.arranged(nodes, np.array(left), level_sets, np.zeros(1, np.int64))
-    return trees, np.array(spans)[order[trees.is_leaf], 0]
+        spans += [(*span[:axis], half, *span[axis + 1 :]) for half in ((low, middle), (middle, high))]
+        right = groups[axis] >= middle
+        if categorical:
+            nodes.append((0, len(level_sets), feature, 0, NOTHING_RIGHT))
+            level_sets.append(np.packbits(np.pad(right, (0, N_BINS - len(right))), bitorder="little"))
+        else:
+            nodes.append((0, 0, feature, 0, int(right.argmax()) - 1))
+    trees, order = Trees.arranged(
+        np.array(nodes, NODE), np.array(left), np.array(level_sets), np.zeros(1, np.int64)
+    )
+    return trees, np.array(spans)[order[trees.is_leaf], :, 0].T
 
 
 def constant_ensemble(scores: np.ndarray) -> Ensemble:
-    return Ensemble(_lookup_tree(1, False)[0], scores[None], np.ones(1))
+    return Ensemble(lookup_tree(((0, False, (0,)),))[0], scores[None], np.ones(1))
 
 
 def curve_ensemble(
@@ -63,7 +77,8 @@ def curve_ensemble(
     """One tree for each curve. `counts[feature, bin]` are the training rows."""
     parts = []
     for feature, table in sorted(curves.items()):
-        shape, bins = _lookup_tree(features[feature].n_bins, features[feature].categorical)
+        # Built on feature 0, so that features with as many bins share the cached shape.
+        shape, (bins,) = lookup_tree(((0, features[feature].categorical, tuple(range(len(table)))),))
         nodes = shape.nodes.copy()
         nodes["feature"][~shape.is_leaf] = feature
         cover = np.maximum(counts[feature, bins], 1.0)

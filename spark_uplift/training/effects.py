@@ -1,12 +1,12 @@
 """Boosting the effects on one shard: several ways side by side, blended by their held-out R-loss.
 
-No one learner suits every effect. Curves find smooth and one-feature effects from few rows, and trees find
-the rest; trees alone do better where the effect is all interaction. With rare or skewed outcomes the
+No one learner suits every effect. Curves and their products find simple effects from few rows, and trees
+find the rest; trees alone do better where the effect is all interaction. With rare or skewed outcomes the
 effect is often simplest as a multiple of the baseline, so each way also runs on that scale.
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -17,11 +17,14 @@ from spark_uplift.core.features import Feature
 from spark_uplift.core.links import LINKS
 from spark_uplift.core.settings import BoostingSettings
 from spark_uplift.core.trees import Ensemble
-from spark_uplift.training.booster import Boost, Booster, Layout, Member, Scores, members_of
+from spark_uplift.errors import InputError
+from spark_uplift.training.booster import Boost, Booster, Layout, Member, Scores, fold_of_bags, members_of
 from spark_uplift.training.curves import Curves, chance_gain, constant_ensemble, curve_ensemble
 from spark_uplift.training.losses import EffectLoss, own_scores, weights_of
 
-TUNE = dict(depth=0, prior=0.5, gate=1.0, sigA=0.0, sigB=0.0, leaf=30, feat=0.6, debug=False)
+_BLEND_SPREAD = 0.5  # The prior standard deviation of a stage's weight in the blend.
+_VARIATION_NATS = 1.0  # What varying effects must gain over constant ones on held-out rows.
+_RULE_SIGNIFICANCE = 14  # About the most that chance gains over a few hundred candidate splits.
 
 
 @dataclass(frozen=True)
@@ -112,21 +115,33 @@ def _on_relative_scale(rows: Block) -> Block:
     )
 
 
-def _tree_settings(settings: BoostingSettings, n_rows: int, n_features: int, significance: float) -> Boost:
-    depth = TUNE["depth"] or (3 if n_rows < 15_000 else 4 if n_rows < 300_000 else 5)
+def _gentle_trees(settings: BoostingSettings, n_rows: int, n_features: int) -> Boost:
+    depth = 3 if n_rows < 15_000 else 4 if n_rows < 300_000 else 5
+    per_node = settings.features_per_node(n_features, max(round(0.6 * n_features), min(n_features, 4)))
     return Boost(
         max_rounds=settings.num_trees or 500,
         learning_rate=settings.learning_rate,
         max_depth=depth if settings.max_depth is None else settings.max_depth,
-        features_per_node=settings.features_per_node(
-            n_features, max(round(TUNE["feat"] * n_features), min(n_features, 4))
-        ),
+        features_per_node=per_node,
         subsample=settings.subsample,
-        min_leaf=settings.min_samples_leaf or max(TUNE["leaf"], n_rows // 2000),
+        min_leaf=settings.min_samples_leaf or max(30, n_rows // 2000),
         min_arm=settings.min_samples_arm or 3,
         patience=12,
-        tolerance=1 / n_rows,
-        significance=significance,
+        tolerance=max(1 / n_rows, 5e-6),
+        significance=3,
+    )
+
+
+def _bold_trees(gentle: Boost, settings: BoostingSettings, n_features: int) -> Boost:
+    """Whole steps on splits that chance cannot explain: the best learner where a few rules are the truth."""
+    return replace(
+        gentle,
+        max_rounds=min(gentle.max_rounds, 4),
+        learning_rate=1.0,
+        max_depth=5 if settings.max_depth is None else settings.max_depth,
+        features_per_node=n_features,
+        subsample=1.0,
+        significance=_RULE_SIGNIFICANCE,
     )
 
 
@@ -136,7 +151,7 @@ class _Way:
     def __init__(
         self, members: list[Member], relative: bool, layout: Layout, problem: Problem, seed: int
     ) -> None:
-        self.relative, self._problem = relative, problem
+        self.relative, self._problem, self._zero = relative, problem, np.zeros(len(problem.shares))
         self._scales = [member.held_out.baseline if relative else 1.0 for member in members]
         if relative:
             members = [
@@ -166,22 +181,26 @@ class _Way:
         )
         return _Part(self.relative, Sum.total(models, 1 / len(models)), held_out, prior, before is not None)
 
-    def parts(self, prior: float, n_tree_stages: int) -> Iterator[_Part]:
-        zero, booster = np.zeros(len(self._problem.shares)), self._booster
-        curved_prior = prior * (0.7 if n_tree_stages == 2 else 1)
+    def _trees(self, start: list[Scores], boost: Boost, prior: float) -> _Part:
+        trees, after = self._booster.trees(start, boost)
+        return self._part([Sum(self._zero, trees=[ensemble]) for ensemble in trees], after, start, prior)
+
+    def parts(self, prior: float, with_trees: bool, every_way: bool) -> Iterator[_Part]:
+        booster, settings, main = self._booster, self._problem.settings, prior * (0.7 if every_way else 1)
         yield self._part([Sum(c) for c in self._constants], [s.held_out for s in self._flat], None, prior)
-        models = [Sum(zero, curves) for curves in self._curves]
-        yield self._part(models, [s.held_out for s in self._curved], self._flat, curved_prior)
-        stages = [
-            (self._curved, curved_prior, TUNE["sigA"]),
-            (self._flat, prior - curved_prior, TUNE["sigB"]),
-        ]
-        for start, weight, significance in stages[:n_tree_stages]:
-            n_features, n_rows = booster.members[0].training.bins.shape
-            trees, after = booster.trees(
-                start, _tree_settings(self._problem.settings, n_rows, n_features, significance)
-            )
-            yield self._part([Sum(zero, trees=[ensemble]) for ensemble in trees], after, start, weight)
+        models = [Sum(self._zero, curves) for curves in self._curves]
+        yield self._part(models, [s.held_out for s in self._curved], self._flat, main)
+        if not with_trees:
+            return
+        n_features, n_rows = booster.members[0].training.bins.shape
+        gentle = _gentle_trees(settings, n_rows, n_features)
+        products, multiplied = booster.products(self._curved, self._curves)
+        models = [Sum(self._zero, trees=[ensemble]) for ensemble in products]
+        yield self._part(models, [s.held_out for s in multiplied], self._curved, main)
+        yield self._trees(multiplied, gentle, main)
+        if every_way:
+            yield self._trees(self._flat, gentle, (prior - main) / 2)
+            yield self._trees(self._flat, _bold_trees(gentle, settings, n_features), (prior - main) / 2)
 
 
 def _blend(parts: list[_Part], residuals: np.ndarray, weights: np.ndarray) -> np.ndarray:
@@ -189,7 +208,7 @@ def _blend(parts: list[_Part], residuals: np.ndarray, weights: np.ndarray) -> np
     noise = max(chance_gain(weights, residuals), 1e-300)
     gram = np.array([[np.sum(weights * a.held_out * b.held_out) for b in parts] for a in parts]) / noise
     pull = np.array([np.sum(weights * part.held_out * residuals) for part in parts]) / noise
-    prior, stiffness = np.array([part.prior for part in parts]), 1 / TUNE["prior"] ** 2
+    prior, stiffness = np.array([part.prior for part in parts]), 1 / _BLEND_SPREAD**2
 
     def solve(allowed: np.ndarray) -> tuple[np.ndarray, float]:
         blend = prior * allowed
@@ -203,26 +222,26 @@ def _blend(parts: list[_Part], residuals: np.ndarray, weights: np.ndarray) -> np
         solve(np.ones(len(parts), bool)),
         solve(~np.array([p.varies for p in parts])),
     )
-    if TUNE["debug"]:
-        print(
-            varying.round(2),
-            round(gain - flat_gain, 1),
-            [sum(len(e.trees) for e in p.model.trees) for p in parts],
-        )
-    return varying if gain - flat_gain > TUNE["gate"] else flat
+    return varying if gain - flat_gain > _VARIATION_NATS else flat
 
 
 def fit_effects(rows: Block, layout: Layout, problem: Problem, shard: int) -> Effects:
     rows, unit = _standardised(rows, problem)
     # Small data affords every fold and every way. Large data needs neither.
     small = len(rows) * (len(layout.features) + 4 * len(problem.shares)) < 6_000_000 and problem.n_shards == 1
-    n_folds, folds = (4, range(4)) if small else (8, [shard % 8] if problem.n_shards > 1 else [0, 1])
+    n_folds = 4 if small else 8
+    filled = np.unique(fold_of_bags(n_folds)[rows.bag[weights_of(rows) > 0]]).tolist()
+    if len(filled) < 2:
+        raise InputError(
+            "There are too few units to hold any out. Bring more rows, or more values of id_col."
+        )
+    folds = filled if small else filled[:2] if problem.n_shards == 1 else [filled[shard % len(filled)]]
     members = members_of(rows, n_folds, folds)
     scales = [False] if rows.baseline is None else [False, True]
     del rows
     ways = [_Way(members, relative, layout, problem, problem.settings.seed ^ shard) for relative in scales]
     best = min(ways, key=lambda way: way.loss)
-    parts = [part for way in ways for part in way.parts(1 / len(ways), 2 if small else int(way is best))]
+    parts = [part for way in ways for part in way.parts(1 / len(ways), small or way is best, small)]
 
     residuals = np.concatenate([member.held_out.outcome for member in members])
     blend = _blend(parts, residuals, np.concatenate([weights_of(member.held_out) for member in members]))

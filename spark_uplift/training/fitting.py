@@ -36,12 +36,12 @@ def require_fitting_outcome(settings: Any, facts: Facts) -> None:
         )
 
 
-def require_every_arm(sums: np.ndarray, facts: Facts, where: str) -> None:
-    """`sums[arm, channel]` are of the rows that estimate the leaves."""
-    for arm in np.flatnonzero(sums[:, WEIGHT] <= 0):
+def require_every_arm(present: np.ndarray, facts: Facts, where: str) -> None:
+    """`present[arm]` says whether the rows that estimate the leaves have enough of it."""
+    for arm in np.flatnonzero(~present):
         raise InputError(
-            f"Arm {facts.arms[arm]!r} has too few units ({facts.rows[arm]:,} rows): none is in {where}. "
-            "Leave that arm out, or set honest=False."
+            f"Arm {facts.arms[arm]!r} has too few units ({facts.rows[arm]:,} rows) in {where}. "
+            "Leave that arm out, bring more units, or set honest=False."
         )
 
 

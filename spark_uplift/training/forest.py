@@ -62,7 +62,9 @@ def fit_forest(source: Source, intake: Intake, settings: ForestSettings) -> Fore
     if settings.interval is not None and not paired:
         raise InputError(NEEDS_PAIRS)
     structure, estimation = _draw_samples(settings, n_trees, paired)
-    require_every_arm(source.census.sums_in(estimation).max(axis=0), intake.facts, "any tree's sample")
+    require_every_arm(
+        source.census.sums_in(estimation)[..., WEIGHT].any(axis=0), intake.facts, "any tree's sample"
+    )
     source, adjustment = adjust(source, intake, settings)
     census = source.census
 

@@ -11,6 +11,7 @@ from spark_uplift.core.bagging import CopyNumberer, labelled_by_content, labelle
 from spark_uplift.core.binning import BinProfile, learn_bins, profile_bins
 from spark_uplift.core.blocks import Block, repacked
 from spark_uplift.core.cells import COUNTED, Target
+from spark_uplift.core.criteria import FREE_LEVELS
 from spark_uplift.core.features import Binner, InputColumn
 from spark_uplift.core.hashing import hash_of
 from spark_uplift.core.settings import ForestSettings, Settings
@@ -109,9 +110,11 @@ class Intake:
             if len(distances) > _FEW_VALUES
             else facts.highest - facts.lowest
         )
-        # A causal forest needs no squares, and 16 bits hold the outcome unless an outlier stretches its range.
+        # A causal forest needs squares only to penalise sorting many levels, and 16 bits hold the outcome
+        # unless an outlier stretches its range.
         coarse = isinstance(settings, ForestSettings) and settings.criterion == "causal"
         coarse &= bool(spread * _COARSE_RANGE > facts.highest - facts.lowest)
+        coarse &= not (profile.categorical & (profile.n_bins > FREE_LEVELS + 1)).any()
         intake = cls(
             facts, binner, profile, centre, spread, settings.seed, has_id, coarse, repetitive or not has_id
         )

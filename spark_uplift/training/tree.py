@@ -94,9 +94,9 @@ def _estimate_nodes(trees: Trees, grouped: np.ndarray, rules: Rules, intake: Int
 def fit_tree(source: Source, intake: Intake, settings: TreeSettings) -> TreeModel:
     halves = np.split(np.arange(N_BAGS), 2) if settings.honest else [np.arange(N_BAGS)] * 2
     estimation = split_bags(halves[1], 1)
-    require_every_arm(
-        source.census.sums_in(estimation)[0], intake.facts, "the half that estimates the leaves"
-    )
+    # An arm must be in two bags or more to show its spread.
+    spread_out = np.count_nonzero(source.census.bag_sums[halves[1], :, WEIGHT], axis=0) >= 2
+    require_every_arm(spread_out, intake.facts, "the rows that estimate the leaves")
     source, adjustment = adjust(source, intake, settings)
     census = source.census
 

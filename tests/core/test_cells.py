@@ -5,7 +5,7 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from spark_uplift.core.blocks import Block
+from spark_uplift.core.blocks import Block, repacked
 from spark_uplift.core.cells import Target, borrowed_cells, sum_bags, zero_cells
 from spark_uplift.core.partials import drain, merge
 
@@ -55,7 +55,7 @@ def test_fixed_point_sums_are_accurate_at_any_scale(seed, outcome_power, weight_
     random = np.random.default_rng(seed)
     y, w = random.uniform(-1, 1, n) * 10.0**outcome_power, random.uniform(size=n) * 10.0**weight_power
     arm, pouch = random.integers(0, 2, n, np.uint8), random.integers(0, 256, n, np.uint8)
-    block = Block(np.zeros((1, n), np.uint8), arm, y, pouch, np.zeros(n, np.uint16), w).packed()
+    block = next(repacked([Block(np.zeros((1, n), np.uint8), arm, y, pouch, np.zeros(n, np.uint16), w)]))
     target = Target.bounded(n, 10.0**weight_power, 10.0**outcome_power, 0.0, False)
     sums = target.real(sum_bags(block, target, 2)[:32, 1].sum(axis=0))
     chosen = (arm == 1) & (pouch < 128)
@@ -67,6 +67,6 @@ def test_fixed_point_sums_are_accurate_at_any_scale(seed, outcome_power, weight_
 
 @given(st.integers(1, 10**13), st.floats(1e-30, 1e30), st.floats(1e-30, 1e30))
 def test_the_largest_sums_fit_even_if_the_source_has_grown_by_half(n_rows, weight, reach):
-    steps = Target.bounded(n_rows, weight, reach, 0.0, False).steps
+    steps = 1 / np.array(Target.bounded(n_rows, weight, reach, 0.0, False).units)
     for power in range(3):
         assert 1.5 * n_rows * (1.5 * weight) * (1.5 * reach) ** power * steps[1 + power] < 2**63

@@ -1,0 +1,151 @@
+"""Fitting on Spark: the same model however the rows arrive, and nothing left behind."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from pyspark.sql import functions as F
+
+from spark_uplift import InputError, UpliftBoosting, UpliftForest, UpliftTree, datasets
+from spark_uplift.core import growing
+from spark_uplift.models.storage import to_bytes
+from spark_uplift.spark import cluster, sampling, session
+from spark_uplift.spark.messages import spread_keys
+
+FEATURES = ["x1", "x2", "x3", "word"]
+
+
+@pytest.fixture(scope="module")
+def rows(spark):
+    """Confounded, with a string, nulls, and few enough digits that some rows repeat."""
+    frame = datasets.local("nie_wager", 6000, setup="D").round({f"x{i}": 1 for i in range(1, 7)})
+    frame["word"] = np.array(["a", "b", "c", None], object)[(frame.x4 * 10).astype(int) % 4]
+    frame["outcome"] = frame.outcome.round()
+    return frame.assign(x3=frame.x3.where(frame.x5 < 1))
+
+
+def frame_of(spark, rows, partitions, seed=0):
+    return spark.createDataFrame(rows.sample(frac=1, random_state=seed)).repartition(partitions)
+
+
+def fitted(estimator, df, **options):
+    return to_bytes(estimator(**{"feature_cols": FEATURES, **options}).fit(df).local)
+
+
+@pytest.fixture
+def caches(monkeypatch):
+    """The frames that fits have cached."""
+    made, cache = [], session.cache
+
+    def recording(*arguments):
+        made.append(cache(*arguments))
+        return made[-1]
+
+    monkeypatch.setattr(session, "cache", recording)
+    return made
+
+
+@pytest.mark.parametrize(
+    ("estimator", "options"),
+    [
+        (UpliftTree, {"max_depth": 3}),
+        (UpliftTree, {"max_depth": 2, "id_col": "id", "propensity_col": "propensity"}),
+        (UpliftForest, {"num_trees": 6}),
+        (UpliftBoosting, {"num_trees": 8, "id_col": "id"}),
+    ],
+)
+def test_order_partitions_and_execution_change_no_bit(spark, rows, estimator, options):
+    on_driver = fitted(estimator, frame_of(spark, rows, 1), execution="driver", **options)
+    assert fitted(estimator, frame_of(spark, rows, 7, seed=1), execution="cluster", **options) == on_driver
+
+
+def test_merging_on_executors_and_gathering_change_no_bit(spark, rows, monkeypatch):
+    df, options = frame_of(spark, rows, 3), {"num_trees": 4, "max_depth": 12, "adjust": False}
+    on_driver = fitted(UpliftForest, df, execution="driver", **options)
+    monkeypatch.setattr(cluster, "_DRIVER_MERGE_BYTES", 0)
+    monkeypatch.setattr(growing, "_SMALL_NODE_ROWS", 500)
+    monkeypatch.setattr("spark_uplift.core.gathering._JOB_BYTES", 40_000)
+    assert fitted(UpliftForest, df, execution="cluster", **options) == on_driver
+
+
+@pytest.mark.parametrize("id_col", ["id", None])
+def test_a_sampled_table_gives_one_model(spark, rows, monkeypatch, id_col):
+    monkeypatch.setattr(sampling, "_ROWS", 1000)
+    monkeypatch.setattr(sampling, "_FEWEST_ROWS", 1000)
+    options = {"max_depth": 2, "adjust": False, "prune": False, "honest": False, "id_col": id_col}
+    model = UpliftTree(feature_cols=FEATURES, execution="cluster", **options).fit(frame_of(spark, rows, 5))
+    assert fitted(UpliftTree, frame_of(spark, rows, 1, seed=2), execution="driver", **options) == to_bytes(
+        model.local
+    )
+    # Training saw the squeezed values and scoring sees the real ones: every row must land in the same leaf.
+    scored = rows.join(model.predict(rows))
+    means = scored.groupby(["leaf", "treatment"]).outcome.mean().unstack()
+    assert model.segments().rows.tolist() == scored.groupby("leaf").size().tolist()
+    assert model.segments().uplift.tolist() == pytest.approx((means[1] - means[0]).tolist(), abs=1e-9)
+
+
+def test_a_large_table_of_few_distinct_rows_keeps_its_levels(spark, monkeypatch):
+    monkeypatch.setattr(sampling, "_ROWS", 500)
+    monkeypatch.setattr(sampling, "_FEWEST_ROWS", 500)
+    df = spark.range(24_000).selectExpr(
+        "string(id % 3) AS kind", "id % 2 AS treatment", "int(id % 6 = 1 OR id % 5 = 0) AS outcome"
+    )
+    segments = UpliftTree(feature_cols=["kind"]).fit(df).segments().set_index("rule")
+    assert segments.uplift.max() == pytest.approx(0.8, abs=0.04)
+    assert segments.uplift.min() == pytest.approx(0, abs=0.04)
+
+
+def test_caches_are_released_after_success_and_after_an_interrupt(spark, rows, caches, monkeypatch):
+    df, options = frame_of(spark, rows, 2), {"max_depth": 1, "execution": "cluster", "prune": False}
+    fitted(UpliftTree, df, **options)
+
+    def interrupt(*arguments):
+        assert caches[-1].frame.storageLevel.useMemory
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(cluster.ClusterSource, "aggregate", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        fitted(UpliftTree, df, adjust=False, **options)
+    assert len(caches) == 3
+    assert not any(cached.frame.storageLevel.useMemory for cached in caches)
+
+
+def test_dropping_the_cache_in_the_middle_changes_no_bit(spark, rows, monkeypatch):
+    df, options = frame_of(spark, rows, 2), {"max_depth": 2, "adjust": False, "prune": False}
+    expected, aggregate = fitted(UpliftTree, df, **options), cluster.ClusterSource.aggregate
+
+    def forgetful(source, jobs, step):
+        source.frame.unpersist(blocking=True)
+        return aggregate(source, jobs, step)
+
+    monkeypatch.setattr(cluster.ClusterSource, "aggregate", forgetful)
+    assert fitted(UpliftTree, df, execution="cluster", **options) == expected
+
+
+def test_a_source_that_changes_is_refused(spark, rows, monkeypatch):
+    noise = F.udf(lambda: __import__("random").random(), "double").asNondeterministic()
+    df, aggregate = (
+        frame_of(spark, rows.head(500), 2).withColumn("x1", noise()),
+        cluster.ClusterSource.aggregate,
+    )
+
+    def forgetful(source, jobs, step):
+        source.frame.unpersist(blocking=True)
+        source._cached.frame = source.frame.select("*")
+        return aggregate(source, jobs, step)
+
+    monkeypatch.setattr(cluster.ClusterSource, "aggregate", forgetful)
+    with pytest.raises(InputError, match="changed while it was being read"):
+        fitted(UpliftTree, df, execution="cluster", adjust=False)
+
+
+def test_two_fits_at_once_do_not_disturb_each_other(spark, rows):
+    df, options = frame_of(spark, rows, 2), {"max_depth": 2, "adjust": False, "prune": False}
+    with ThreadPoolExecutor(2) as pool:
+        together = set(pool.map(lambda _: fitted(UpliftTree, df, execution="cluster", **options), range(2)))
+    assert together == {fitted(UpliftTree, df, **options)}
+
+
+def test_spread_keys_reach_every_partition(spark):
+    keys = spark.createDataFrame([(key,) for key in spread_keys(13)], "key int")
+    assert sorted(row[0] for row in keys.selectExpr("pmod(hash(key), 13)").collect()) == list(range(13))
