@@ -8,6 +8,7 @@ long. Python gets back the middle of the grid's cell, which lies in the same bin
 import math
 from dataclasses import dataclass
 from decimal import Decimal
+from itertools import islice
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -56,7 +57,7 @@ class _Grid(NamedTuple):
 
 def _grid_of(feature: Feature, sample: pa.ChunkedArray) -> _Grid | None:
     cuts = feature.cuts
-    if feature.categorical or feature.kind == "array" or not cuts or max(map(abs, cuts)) > 2**62:
+    if feature.categorical or not cuts or max(map(abs, cuts)) > 2**62:
         return None
     if feature.kind != "number":
         grid = _Grid(cuts[0], cuts[-1])
@@ -73,6 +74,15 @@ def _grid_of(feature: Feature, sample: pa.ChunkedArray) -> _Grid | None:
         if grid.bits <= _MOST_BITS and not ((above > 0) & (above * 10.0**digits < 2 * _NUDGE)).any()
         else None
     )
+
+
+def _affordable(intake: Intake) -> int:
+    """How many features may be squeezed.
+
+    Spark generates one Java method for the whole projection, and the JVM does not compile a method of over
+    8,000 bytes. These are the bytes that an arm, a column and a grid were measured to add, rounded up.
+    """
+    return max((7000 - 90 * len(intake.facts.arms) - 110 * len(intake.binner.columns)) // 450, 0)
 
 
 @kernel
@@ -112,7 +122,10 @@ class Squeezer:
             )
         if sample is not None:
             columns = zip(names, intake.binner.columns, strict=False)
-            grids |= {name: _grid_of(features[column.name], sample[name]) for name, column in columns}
+            found = (
+                (name, _grid_of(features[c.name], sample[name])) for name, c in columns if c.kind != "array"
+            )
+            grids |= islice(((name, grid) for name, grid in found if grid), _affordable(intake))
 
         packed, used = {}, [0]
         terms: list[list[str]] = [[]]
