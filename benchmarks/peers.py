@@ -151,7 +151,9 @@ def ydf_forest(x, w, y, n_trees=100):
         num_threads=CORES,
     )
     model = learner.train(table(x) | {"y": y.astype(int), "w": w.astype(int)})
-    return lambda x: model.predict(table(x))
+    # YDF picks for itself which arm is the control, so its sign is set from the average effect.
+    sign = np.sign(model.predict(table(x[:10_000])).mean() * (y[w == 1].mean() - y[w == 0].mean()))
+    return lambda x: sign * model.predict(table(x))
 
 
 def grf(x, w, y):

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -89,7 +90,7 @@ class Block:
         return len(self.arm)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_derived": {}}
+        return {"bins": self.bins, **{name: getattr(self, name) for name in _ROW_ARRAYS}, "_derived": {}}
 
     def _row_arrays(self) -> dict[str, np.ndarray]:
         return {name: array for name in _ROW_ARRAYS if (array := getattr(self, name)) is not None}
@@ -101,6 +102,11 @@ class Block:
     @property
     def bag(self) -> np.ndarray:
         return self.pouch // np.uint8(POUCHES_PER_BAG)
+
+    @cached_property
+    def arm_and_outcome(self) -> np.ndarray:
+        """For a binary outcome."""
+        return self.arm * np.uint8(2) + self.outcome
 
     @classmethod
     def join(cls, blocks: Sequence[Self]) -> Self:

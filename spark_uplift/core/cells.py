@@ -81,7 +81,7 @@ class Target:
 
     @property
     def packs(self) -> bool:
-        return self == COUNTED or self.exact_unit is not None
+        return self.exact_unit is not None
 
     def read(self, block: Block) -> Values:
         weight = _UNWEIGHTED if block.weight is None else block.weight
@@ -123,10 +123,12 @@ def borrowed_cells(n_cells: int) -> Iterator[np.ndarray]:
 def add_cell(typing_context: Any, targets: Any, target: Any, sources: Any, source: Any) -> Any:
     """`targets[target] += sources[source]` as one vector instruction, which LLVM does not find alone.
 
-    Arrays of one dimension hold packed cells.
+    Arrays of one dimension hold packed cells or plain counts.
     """
     width = N_CHANNELS if sources.ndim == 2 else 1
-    lanes = ir.VectorType(ir.IntType(64), width) if width > 1 else ir.IntType(64)
+    lanes = ir.VectorType(ir.IntType(64), width) if width > 1 else ir.IntType(sources.dtype.bitwidth)
+
+    size = sources.dtype.bitwidth // 8
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         def address(position: int) -> Any:
@@ -135,8 +137,8 @@ def add_cell(typing_context: Any, targets: Any, target: Any, sources: Any, sourc
             first = builder.gep(array.data, [builder.mul(index, index.type(width))])
             return builder.bitcast(first, lanes.as_pointer())
 
-        total = builder.add(builder.load(address(0), align=8), builder.load(address(2), align=8))
-        builder.store(total, address(0), align=8)
+        total = builder.add(builder.load(address(0), align=size), builder.load(address(2), align=size))
+        builder.store(total, address(0), align=size)
         return context.get_dummy_value()
 
     return types.void(targets, target, sources, source), generate

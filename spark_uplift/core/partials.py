@@ -10,7 +10,7 @@ import numpy as np
 
 from spark_uplift.core.cells import COUNT_BITS
 from spark_uplift.core.jit import inline, kernel
-from spark_uplift.core.layout import N_CHANNELS, ROWS
+from spark_uplift.core.layout import N_BINS, N_CHANNELS, ROWS
 
 _MOST_ENCODED_BYTES = 50
 
@@ -39,24 +39,27 @@ def _get(message: np.ndarray, at: Any) -> tuple[Any, Any]:
 
 
 @kernel
-def _drain(cells: np.ndarray, binary: bool, message: np.ndarray) -> Any:
+def _drain(cells: np.ndarray, message: np.ndarray) -> Any:
     at, previous = np.uint64(0), 0
-    for cell in range(len(cells)):
-        if cells.ndim == 1:
-            if not cells[cell]:
-                continue
-            rows, total = cells[cell] & ((1 << COUNT_BITS) - 1), cells[cell] >> COUNT_BITS
-            channels = rows, rows, total, total * binary
-        else:
-            if not cells[cell, ROWS]:
-                continue
+    for cell in range(len(cells) * (N_BINS if cells.ndim == 3 else 1)):
+        if cells.ndim == 3:
+            counts, value = cells[np.uint64(cell) // np.uint64(N_BINS)], np.uint8(cell)
+            events, rows = np.int64(counts[1, value]), np.int64(counts[0, value]) + np.int64(counts[1, value])
+            channels = rows, rows, events, events
+            counts[0, value] = counts[1, value] = 0
+        elif cells.ndim == 2:
             channels = cells[cell, 0], cells[cell, 1], cells[cell, 2], cells[cell, 3]
-        cells[cell] = 0
-        at, previous = _put(cell - previous, message, at), cell
-        for value in channels:
-            at = _put(value, message, at)
-    for value in (-previous, 0, 0, 0, 0):
-        at = _put(np.int64(value), message, at)
+            cells[cell] = 0
+        else:
+            rows = cells[cell] & ((1 << COUNT_BITS) - 1)
+            channels = rows, rows, cells[cell] >> COUNT_BITS, np.int64(0)
+            cells[cell] = 0
+        if channels[ROWS]:
+            at, previous = _put(cell - previous, message, at), cell
+            for total in channels:
+                at = _put(total, message, at)
+    for total in (-previous, 0, 0, 0, 0):
+        at = _put(np.int64(total), message, at)
     return at
 
 
@@ -71,10 +74,10 @@ def _add_message(message: np.ndarray, cells: np.ndarray) -> None:
             cells[cell, channel] += value
 
 
-def drain(cells: np.ndarray, binary: bool = False) -> bytes:
-    """Also zeroes the cells. Packed ones hold no squares, but those of a `binary` outcome are its sum."""
-    message = np.empty((len(cells) + 1) * _MOST_ENCODED_BYTES, np.uint8)
-    return message[: _drain(cells, binary, message)].tobytes()
+def drain(cells: np.ndarray) -> bytes:
+    """Also zeroes the cells. They are `[cell, channel]`, packed, or counts of `[histogram, outcome, bin]`."""
+    message = np.empty((cells.nbytes // 8 + 1) * _MOST_ENCODED_BYTES, np.uint8)
+    return message[: _drain(cells, message)].tobytes()
 
 
 def merge(messages: Iterable[bytes], cells: np.ndarray) -> np.ndarray:

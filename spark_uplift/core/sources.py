@@ -76,8 +76,13 @@ class Source(ABC):
         """The selected rows, on the driver and in no particular order."""
 
     @abstractmethod
-    def rewritten(self, rewrite: Callable[[Block], Block], target: Target, step: str) -> Self:
-        """The same rows with new values. This source must not be used afterwards."""
+    def rewritten(
+        self, rewrite: Callable[[Block], Block], target: Target, keeps_lots: bool, step: str
+    ) -> Self:
+        """The same rows with new values. This source must not be used afterwards.
+
+        Unless `keeps_lots`, their lots may be forgotten.
+        """
 
 
 def in_parallel(
@@ -137,6 +142,8 @@ class LocalSource(Source):
     def collect(self, select: Callable[[Block], Block], step: str) -> Block:
         return Block.join(self._map(select, self.blocks, step))
 
-    def rewritten(self, rewrite: Callable[[Block], Block], target: Target, step: str) -> Self:
+    def rewritten(
+        self, rewrite: Callable[[Block], Block], target: Target, keeps_lots: bool, step: str
+    ) -> Self:
         blocks = self._map(rewrite, self.blocks, step)
         return type(self)(blocks, self.profile, target, self.census.n_arms, self.n_workers, self._report)

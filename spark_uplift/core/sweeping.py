@@ -31,7 +31,8 @@ from spark_uplift.core.sources import Source
 from spark_uplift.core.splitting import Search, scan_swept
 from spark_uplift.core.trees import Path, Trees, route
 
-_JOB_CELLS = 1 << 18  # Trees share a visit to the rows while their histograms fit this.
+_JOB_CELLS = 1 << 18  # Trees share a visit to the rows while their histograms fit this,
+_SMALL_CELLS_PER_CELL = 4  # or this many times more if the cells are counts or packed.
 _SWEEP_CELLS = (64 << 20) // CELL_BYTES  # One tree's level is swept in parts above this.
 _PIECE_CELLS = (1 << 20) // CELL_BYTES
 _MERGE_CELLS = (192 << 20) // CELL_BYTES  # All slabs' partial sums of one piece meet in one task.
@@ -57,10 +58,11 @@ def _place_rows(sweep: Any, node: np.ndarray, arm: np.ndarray, n_arms: int, plac
 @kernel
 def _sweep_block(sweeps: Any, draws: Any, router: Any, dominant: Any, block: Any, room: Any) -> None:
     bins, arm, values, chunks, minorities = block
-    path, place, cells, histograms, n_arms = room
+    # With counts, a row's outcome is part of its `arm`, and there is no cell to fill.
+    path, place, cells, histograms, n_arms, spacing = room
     for chunk in range(len(chunks.bag)):
         start, stop = chunks.start[chunk], chunks.start[chunk + 1]
-        filled = False
+        filled = spacing > 1
         for sweep in sweeps:
             if not (sweep.bags >> chunks.bag[chunk]) & np.uint64(1):
                 continue
@@ -72,7 +74,7 @@ def _sweep_block(sweeps: Any, draws: Any, router: Any, dominant: Any, block: Any
             for slot in range(sweep.n_slots):
                 feature = draws[sweep.draw, sweep.first_slot + slot]
                 column = bins[feature, start:stop]
-                histogram = histograms[sweep.base + slot * n_arms * N_BINS :]
+                histogram = histograms[spacing * sweep.base + slot * n_arms * N_BINS :]
                 if dominant[feature] == NO_DOMINANT_BIN:
                     for i in range(len(column)):
                         add_cell(histogram, place[i] + column[i], cells, i)
@@ -115,26 +117,36 @@ class _SweepJob:
     n_cells: int
     most_cells: int
 
-    def _sweep(self, blocks: Sequence[Block], histograms: np.ndarray) -> list[bytes]:
+    def _sweep(self, blocks: Sequence[Block], histograms: np.ndarray, cells: np.ndarray) -> list[bytes]:
         level, dominant = self.level, self.level.profile.dominant
-        cells = np.empty(CHUNK_ROWS, np.int64) if level.target.packs else zero_cells(CHUNK_ROWS)
-        room = Path.empty(), np.empty(CHUNK_ROWS, np.uint32), cells, histograms, level.sums.shape[1]
+        counts = level.target == COUNTED
+        spacing = 2 if counts else 1
+        place, n_arms = np.empty(CHUNK_ROWS, np.uint32), spacing * level.sums.shape[1]
+        room = Path.empty(), place, cells, histograms, n_arms, spacing
         for block in blocks:
-            rows = block.bins, block.arm, level.target.read(block), block.chunks, block.minorities(dominant)
+            arm = block.arm_and_outcome if counts else block.arm
+            rows = block.bins, arm, level.target.read(block), block.chunks, block.minorities(dominant)
             _sweep_block(self.sweeps, level.draws, level.trees.router, dominant, rows, room)
-        partials = [drain(histograms[piece.cells], level.target == COUNTED) for piece in self.pieces]
+        parts = [
+            histograms[spacing * piece.cells.start : spacing * piece.cells.stop] for piece in self.pieces
+        ]
+        partials = [drain(part.reshape(-1, 2, N_BINS) if counts else part) for part in parts]
         # Draining zeroed the pieces. Between them lie the cells of rows that no open node wanted.
         starts = [piece.cells.start for piece in self.pieces[1:]] + [self.n_cells]
         for piece, following in zip(self.pieces, starts, strict=True):
-            histograms[piece.cells.stop : following] = 0
+            histograms[spacing * piece.cells.stop : spacing * following] = 0
         return partials
 
     def partials(self, slab: Sequence[Block]) -> list[bytes]:
-        with borrowed_cells(self.n_cells) as cells:
+        """Uses the smallest cells that the target allows, since deep levels wait on the CPU's cache."""
+        with borrowed_cells(self.n_cells) as full:
+            packed = full.reshape(-1)[: self.n_cells]
+            if self.level.target == COUNTED:
+                return self._sweep(slab, packed.view(np.uint32), np.ones(CHUNK_ROWS, np.uint32))
             if not self.level.target.packs:
-                return self._sweep(slab, cells)
-            packed = cells.reshape(-1)[: self.n_cells]
-            swept = [self._sweep(blocks, packed) for blocks in batched(slab, np.inf, PACKED_ROWS)]
+                return self._sweep(slab, full, zero_cells(CHUNK_ROWS))
+            cells = np.empty(CHUNK_ROWS, np.int64)
+            swept = [self._sweep(blocks, packed, cells) for blocks in batched(slab, np.inf, PACKED_ROWS)]
         return [b"".join(messages[piece] for messages in swept) for piece in range(len(self.pieces))]
 
     def finish(self, piece: int, partials: Iterable[bytes]) -> tuple[np.ndarray, np.ndarray]:
@@ -166,6 +178,8 @@ def _plan_jobs(
     most_slots = min(plan.features_per_node, piece_cells // slot_cells)
     most_nodes = max(_SWEEP_CELLS // (slot_cells * min(most_slots, _FEWEST_FEATURES)), 1)
     trees, firsts = np.unique(frontier.tree, return_index=True)
+    small_cells = level.target.packs or level.target == COUNTED
+    job_cells = _JOB_CELLS * (_SMALL_CELLS_PER_CELL if small_cells else 1)
     most_sweeps = np.inf if source.remote else -(-len(trees) // source.n_workers)
 
     jobs: list[_SweepJob] = []
@@ -176,11 +190,11 @@ def _plan_jobs(
         for span in _spans(local, first, stop, most_nodes):
             origin = local[span.start]
             n_nodes = local[span.stop - 1] - origin + 1
-            width = min(most_slots, max(_JOB_CELLS // (slot_cells * n_nodes), _FEWEST_FEATURES))
+            width = min(most_slots, max(job_cells // (slot_cells * n_nodes), _FEWEST_FEATURES))
             for slot in range(0, plan.features_per_node, width):
                 features = level.draws[draw[first], slot : slot + width]
                 node_cells = len(features) * slot_cells
-                if sweeps and (base + n_nodes * node_cells > _JOB_CELLS or len(sweeps) >= most_sweeps):
+                if sweeps and (base + n_nodes * node_cells > job_cells or len(sweeps) >= most_sweeps):
                     jobs.append(_SweepJob(level, np.array(sweeps, SWEEP), pieces, base, most_cells))
                     sweeps, pieces, base, most_cells = [], [], 0, 0
                 sweeps.append(

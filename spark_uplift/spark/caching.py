@@ -19,8 +19,8 @@ _MEND = (
 )
 # A reader may split a file between any two row groups, so a message must be one row to stay whole.
 _WHOLE_MESSAGE_BYTES = 2**31 - 1
-# Rows of megabytes: left alone, Parquet would buffer 100 before it first looked at their size. Without
-# compression, Spark's limit on the bytes that a task reads also limits that task's memory.
+# Rows of megabytes: left alone, Parquet would buffer 100 before it first looked at their size.
+# Messages are compressed already.
 _PARQUET = {
     "compression": "none",
     "parquet.enable.dictionary": "false",
@@ -59,7 +59,7 @@ def cache(spark: SparkSession, build: Callable[[int], DataFrame]) -> Cached:
 def _scratch_copy(spark: SparkSession, frame: DataFrame, scratch: str) -> Cached:
     folder = f"{scratch.rstrip('/')}/spark-uplift-{uuid.uuid4().hex}"
     try:
-        make_empty(spark, folder, "errorifexists")
+        make_empty(spark, folder, "error")
     except Exception as error:  # So does each file system.
         raise InputError(f"Spark cannot write in {scratch}. {_MEND}") from error
     with ExitStack() as cleanup:

@@ -9,6 +9,7 @@ import operator
 import pickle
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial, reduce
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
@@ -68,20 +69,23 @@ class _Tally(NamedTuple):
     fingerprint: int = 0
 
 
-def _tallied(blocks: Iterable[Block], target: Target, n_arms: int) -> Iterator[tuple[int, Block | _Tally]]:
+def _tallied(
+    blocks: Iterable[Block], target: Target, n_arms: int, keeps_lots: bool
+) -> Iterator[tuple[int, Block | _Tally]]:
     sums, n_bytes, fingerprint = 0, 0, 0
     for block in blocks:
         sums = sum_bags(block, target, n_arms) + sums
         n_bytes, fingerprint = n_bytes + block.nbytes, fingerprint + block.fingerprint()
-        yield _BLOCK, block
+        # Lots are random, so they would be a quarter of the compressed bytes.
+        yield _BLOCK, block if keeps_lots else replace(block, lot=np.zeros_like(block.lot))
     yield _TALLY, _Tally(sums, n_bytes, -(-n_bytes // _SLAB_BYTES), fingerprint)
 
 
 def _write_blocks(
-    make: BlockMaker, target: Target, n_arms: int, unique: str, size: int, batches: Batches
+    make: BlockMaker, tally: Callable[..., Any], unique: str, size: int, batches: Batches
 ) -> Batches:
     # `unique` makes the plan differ from any other fit's, so that two fits never share a cache entry.
-    return to_batches(_tallied(make(batches), target, n_arms), size)
+    return to_batches(tally(make(batches)), size)
 
 
 def _add_tallies(batches: Batches) -> list[_Tally]:
@@ -172,10 +176,16 @@ class ClusterSource(Source):
         profile: BinProfile,
         target: Target,
         n_arms: int,
+        keeps_lots: bool,
     ) -> None:
         """Makes blocks from each partition of `rows`, caches them, and counts them."""
         self._session, self.profile = session, profile
-        write = partial(_write_blocks, make, target, n_arms, uuid.uuid4().hex)
+        write = partial(
+            _write_blocks,
+            make,
+            partial(_tallied, target=target, n_arms=n_arms, keeps_lots=keeps_lots),
+            uuid.uuid4().hex,
+        )
         self._cached = session.cache(lambda size: rows.mapInArrow(partial(write, size), SCHEMA))
         # This fills the cache. On a large cluster one task adds up the tallies, so that the driver gets one.
         tallies = self.frame.filter(f"key = {_TALLY}")
@@ -227,9 +237,11 @@ class ClusterSource(Source):
         self._require_same_rows(sum(message for message in messages if isinstance(message, int)))
         return Block.join([message for message in messages if isinstance(message, Block)])
 
-    def rewritten(self, rewrite: Callable[[Block], Block], target: Target, step: str) -> Self:
+    def rewritten(
+        self, rewrite: Callable[[Block], Block], target: Target, keeps_lots: bool, step: str
+    ) -> Self:
         self._session.report(step)
         make, n_arms = partial(_rewrite, rewrite), self.census.n_arms
-        source = type(self)(self._session, self.frame, make, self.profile, target, n_arms)
+        source = type(self)(self._session, self.frame, make, self.profile, target, n_arms, keeps_lots)
         self.release()
         return source

@@ -17,7 +17,7 @@ from pyspark.sql import functions as F
 
 from spark_uplift.core.blocks import Block, batched
 from spark_uplift.core.features import InputColumn
-from spark_uplift.core.settings import MAX_FEATURES, Settings
+from spark_uplift.core.settings import MAX_FEATURES, BoostingSettings, Settings
 from spark_uplift.core.sources import LocalSource, Source
 from spark_uplift.errors import InputError
 from spark_uplift.spark.cluster import BlockMaker, ClusterSource
@@ -138,7 +138,7 @@ def _finish_dealt(intake: Intake, batches: Batches) -> Iterator[Block]:
 
 
 def _on_cluster(
-    session: FitSession, rows: DataFrame, binned: BlockMaker, intake: Intake, n_bytes: int
+    session: FitSession, rows: DataFrame, binned: BlockMaker, intake: Intake, n_bytes: int, keeps_lots: bool
 ) -> ClusterSource:
     """One shuffle of the binned rows brings copies together, evens out the partitions for every later
     pass, and leaves files from which Spark can restore a lost block without reading the input again."""
@@ -150,7 +150,9 @@ def _on_cluster(
     few = rows.coalesce(4 * max(n_partitions, session.n_cores))
     dealt = shuffled(few.mapInArrow(partial(_deal, binned, spread_keys(n_partitions)), SCHEMA), n_partitions)
     make = partial(_finish_dealt, intake)
-    return ClusterSource(session, dealt, make, intake.profile, intake.target, len(intake.facts.arms))
+    return ClusterSource(
+        session, dealt, make, intake.profile, intake.target, len(intake.facts.arms), keeps_lots
+    )
 
 
 def load(
@@ -176,7 +178,8 @@ def load(
         squeezer, rows = Squeezer.of(rows, intake, None if sample.whole else sample.table)
         binned = partial(_binned, intake, squeezer)
     if on_cluster:
-        source = _on_cluster(session, rows, binned, intake, n_bytes)
+        keeps_lots = settings.adjust or isinstance(settings, BoostingSettings)
+        source = _on_cluster(session, rows, binned, intake, n_bytes, keeps_lots)
     else:
         if sample.whole:
             blocks = list(intake.blocks(sample.table.to_batches()))

@@ -19,7 +19,7 @@ Batches = Iterator[pa.RecordBatch]
 
 
 def _dumps(message: Any) -> np.ndarray:
-    """The number of parts, their sizes, and the parts: a pickle and then its arrays, each aligned."""
+    """Compressed, after its length: the number of parts, their sizes, and the parts: a pickle and then its arrays, each aligned."""
     buffers: list[pickle.PickleBuffer] = []
     parts = [
         pickle.dumps(message, protocol=5, buffer_callback=buffers.append),
@@ -28,11 +28,20 @@ def _dumps(message: Any) -> np.ndarray:
     pieces = [np.array([len(parts), *map(len, parts)], np.int64).view(np.uint8)]
     for part in parts:
         pieces += [np.frombuffer(part, np.uint8), np.zeros(-len(part) % 8, np.uint8)]
-    return np.concatenate(pieces)
+    plain = np.concatenate(pieces)
+    # The JVM copies each byte several times in every pass, which costs more than LZ4 does.
+    return np.concatenate(
+        [
+            np.array([len(plain)], np.int64).view(np.uint8),
+            np.frombuffer(pa.compress(plain, "lz4_raw"), np.uint8),
+        ]
+    )
 
 
 def _loads(pieces: list[np.ndarray]) -> Any:
-    data = np.concatenate(pieces)  # The only copy: the message's arrays are views of it.
+    whole = np.concatenate(pieces)
+    # The message's arrays are views of this.
+    data = np.frombuffer(pa.decompress(whole[8:], int(whole[:8].view(np.int64)[0]), "lz4_raw"), np.uint8)
     n_parts = int(data[:8].view(np.int64)[0])
     start, parts = 8 * (n_parts + 1), []
     for size in data[8:start].view(np.int64).tolist():

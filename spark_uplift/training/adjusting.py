@@ -214,4 +214,6 @@ def adjust(source: Source, intake: Intake, settings: Settings) -> tuple[Source, 
     if adjustment.propensities:
         weight = (weight or 1) * shares.max() * np.sum(1 / shares)
     target = intake.target_for(weight, bool(adjustment.baselines))
-    return source.rewritten(adjustment.apply, target, "adjusting the rows"), adjustment
+    return source.rewritten(
+        adjustment.apply, target, isinstance(settings, BoostingSettings), "adjusting the rows"
+    ), adjustment
