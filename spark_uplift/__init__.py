@@ -19,6 +19,7 @@ _HOME_OF = {
     "check_experiment": "evaluation.checking",
     "evaluate": "evaluation.evaluating",
     "load": "models.storage",
+    "log_to_mlflow": "tracking",
     "rank_features": "evaluation.ranking",
     "train_test_split": "evaluation.splitting",
 }
