@@ -10,7 +10,7 @@ CONNECT := $(abspath $(VENV))-connect
 FLOOR := $(abspath $(VENV))-floor
 PIP_INSTALL := install --quiet --disable-pip-version-check
 
-.PHONY: demo test test-connect test-floor test-install lint java
+.PHONY: demo test test-deployment test-connect test-floor test-install lint java
 # Two runs of pip must not share an environment.
 .NOTPARALLEL:
 
@@ -18,7 +18,11 @@ demo: java $(VENV)/installed-spark
 	@$(RUN) spark-uplift demo
 
 test: java $(VENV)/installed-test
-	$(RUN) pytest $(ARGS)
+	$(RUN) pytest -m "not deployment" $(ARGS)
+
+# The tests that start a cluster, a metastore or a JVM of their own.
+test-deployment: java $(VENV)/installed-test
+	$(RUN) pytest -m deployment $(ARGS)
 
 # The tests that use a session, over Spark Connect.
 test-connect: java $(CONNECT)/ready

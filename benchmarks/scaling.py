@@ -57,13 +57,19 @@ def size(spark, folder):
     tree = UpliftTree(**CRITEO, id_col="id", execution="cluster")
     measure(table, spark, "14M rows", forest, criteo(spark, folder, CRITEO_ROWS))
     measure(table, spark, "140M rows", forest, criteo(spark, folder, 10 * CRITEO_ROWS))
-    measure(table, spark, "14M rows, the default tree", tree, criteo(spark, folder, CRITEO_ROWS))
+    measure(
+        table,
+        spark,
+        "14M rows in one partition, the default tree",
+        tree,
+        criteo(spark, folder, CRITEO_ROWS).coalesce(1),
+    )
     table.publish()
 
 
 def shapes(spark, folder):
     table, plain = Table("shapes", *HEADER), criteo(spark, folder, 1_000_000)
-    wide = stored(spark, folder / "wide", lambda: datasets.nie_wager(spark, 1_000_000, n_features=500))
+    wide = stored(spark, folder / "wide", lambda: datasets.nie_wager(spark, 250_000, n_features=500))
     scattered = stored(
         spark, folder / "scattered", lambda: datasets.criteo_like(spark, 1_000_000).repartition(2000)
     )
@@ -75,10 +81,13 @@ def shapes(spark, folder):
     measure(
         table,
         spark,
-        "500 features, 22 a node",
+        "250,000 rows, 500 features, 22 a node",
         UpliftForest(feature_cols=features, **FOREST | {"max_features": 22}),
         wide,
     )
+    widest = stored(spark, folder / "widest", lambda: datasets.nie_wager(spark, 100_000, n_features=1000))
+    forest = UpliftForest(feature_cols=[f"x{i + 1}" for i in range(1000)], **FOREST | {"max_features": 32})
+    measure(table, spark, "100,000 rows, 1,000 features, 32 a node", forest, widest)
     spark.conf.set("spark.sql.files.openCostInBytes", "128m")  # One partition for each file.
     measure(table, spark, "2,000 input partitions", UpliftForest(**CRITEO, **FOREST), scattered)
     spark.conf.unset("spark.sql.files.openCostInBytes")

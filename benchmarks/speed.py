@@ -1,7 +1,7 @@
 """Time spark-uplift beside its peers, and write the tables and the chart of docs/benchmarks.md.
 
     pip install -e ".[spark,benchmarks]"
-    python benchmarks/speed.py [tree] [forest] [million] [boosting]
+    python benchmarks/speed.py [tree] [forest] [million] [boosting] [spark_forest]
 
 Our times and Spark ML's include reading Parquet. The other peers get their arrays already in memory.
 """
@@ -73,9 +73,14 @@ class Race:
             frame.visit.to_numpy(float),
         )
 
-    def peer(self, name, fit):
-        predict, seconds = timed(fit, *self.arrays)
-        self._record(name, seconds, predict(np.ascontiguousarray(self.test[FEATURES], np.float32)))
+    def peer(self, name, fit, n_trees=100):
+        """A forest of fewer trees has its time scaled to 100, and says so."""
+        options = {} if n_trees == 100 else {"n_trees": n_trees}
+        predict, seconds = timed(fit, *self.arrays, **options)
+        name += f" (time scaled from {n_trees} trees, whose error this is)" if options else ""
+        self._record(
+            name, seconds * 100 / n_trees, predict(np.ascontiguousarray(self.test[FEATURES], np.float32))
+        )
 
     def publish(self, name):
         table, reference = Table(name, "Fit", "Seconds", "Times the first row", "Effect MSE × 10⁶"), None  # noqa: RUF001
@@ -152,7 +157,7 @@ def million(race, million):
         ("EconML", peers.econml_forest),
         ("CausalML", peers.causalml_forest),
     ):
-        million.peer(name, fit)
+        million.peer(name, fit, arguments.peer_trees)
     million.publish("million")
 
 
@@ -168,6 +173,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("suites", nargs="*", default=list(SUITES), help=", ".join(SUITES))
     parser.add_argument("--data", type=Path, default=Path("data"), help="where generated tables are kept")
+    parser.add_argument("--peer-trees", type=int, default=100, help="shortens YDF, EconML and CausalML")
     arguments = parser.parse_args()
     spark = session("8g")  # Enough for Spark ML to keep its cache in memory.
     races = Race(spark, arguments.data, CRITEO_ROWS), Race(spark, arguments.data, 1_000_000)

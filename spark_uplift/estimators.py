@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from pyspark.ml import Estimator, Model
 from pyspark.ml.util import MLReadable, MLWritable
@@ -145,10 +145,7 @@ class _UpliftEstimator(Estimator, SettingsParams, MLReadable, MLWritable):
 
     @classmethod
     def read(cls) -> Reader:
-        def build(_: None) -> Self:
-            return cls()
-
-        return Reader(build, with_model=False)
+        return Reader(lambda _: cls(), with_model=False)
 
 
 @document

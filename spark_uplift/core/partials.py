@@ -51,15 +51,15 @@ def _drain(cells: np.ndarray, message: np.ndarray) -> Any:
             channels = cells[cell, 0], cells[cell, 1], cells[cell, 2], cells[cell, 3]
             cells[cell] = 0
         else:
-            rows = cells[cell] & ((1 << COUNT_BITS) - 1)
+            rows = np.int64(cells[cell] & ((1 << COUNT_BITS) - 1))
             channels = rows, rows, cells[cell] >> COUNT_BITS, np.int64(0)
             cells[cell] = 0
         if channels[ROWS]:
             at, previous = _put(cell - previous, message, at), cell
             for total in channels:
                 at = _put(total, message, at)
-    for total in (-previous, 0, 0, 0, 0):
-        at = _put(np.int64(total), message, at)
+    for closing in (-previous, 0, 0, 0, 0):
+        at = _put(np.int64(closing), message, at)
     return at
 
 

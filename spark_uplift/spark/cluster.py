@@ -130,7 +130,7 @@ def _merge_on_driver(frame: DataFrame, jobs: Sequence[SumJob]) -> dict[tuple[int
     for number, partials in collected(frame, partial(_partials, jobs)):
         for piece, data in enumerate(partials):
             by_piece.setdefault((number, piece), []).append(data)
-    finished = in_parallel(lambda key: _finish(jobs, *key, by_piece[key]), list(by_piece))
+    finished = in_parallel(lambda key: _finish(jobs, key[0], key[1], by_piece[key]), list(by_piece))
     return dict(zip(by_piece, finished, strict=True))
 
 

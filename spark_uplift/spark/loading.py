@@ -76,7 +76,7 @@ def _array_width(name: str, position: int, experiment: Experiment) -> int:
 
 def scan(df: DataFrame, settings: Settings) -> Scanned:
     features = training_columns(df, settings.feature_cols[: MAX_FEATURES + 1])
-    extra = {}
+    extra: dict[str, Column] = {}
     for position, (_, values, kind) in enumerate(features):
         if kind == "array":
             size = F.when(values.isNotNull(), F.size(values))

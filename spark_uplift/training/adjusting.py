@@ -27,7 +27,7 @@ from spark_uplift.training.losses import BalanceLoss, balance, outcome_loss, wei
 
 _SAMPLE_ROWS = 300_000
 _SAMPLE_VALUES = 8_000_000
-_THOROUGH = 3  # Boosting's sample is this many times larger, as its model keeps the baseline.
+_THOROUGH = 6  # Boosting's sample is this many times larger, as its model keeps the baseline.
 _FEWEST_ROWS = 100
 _TAME_SPREADS = 20
 _CONFOUNDING_NATS = 4.0  # Held-out log-likelihood that a model must gain over the arms' shares.
@@ -196,7 +196,7 @@ def fit_adjustment(source: Source, intake: Intake, settings: Settings) -> Adjust
     rows = rows.with_values(outcome=rows.outcome.clip(*tame))
     depth, per_node = (4 if len(rows) < 30_000 else 5), max(n_features // 2, min(n_features, 8))
     boost = (
-        Boost(300, 0.12, depth, per_node, tolerance=1e-3)
+        Boost(300, 0.12, depth, per_node, tolerance=1e-3 if len(rows) < _SAMPLE_ROWS else 2e-4)
         if thorough
         else Boost(60, 0.3, depth, per_node, 0.7, patience=4, tolerance=2e-3)
     )

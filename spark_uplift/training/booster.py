@@ -39,6 +39,7 @@ class Boost:
     min_arm: int = 1
     patience: int = 8  # Stop once this many rounds have gained, on held-out rows,
     tolerance: float = 0.0  # no more than this share of the noise's variance.
+    min_rounds: int = 0
     significance: float = 0.0  # A split must gain this many times what chance gives one parameter.
 
 
@@ -114,9 +115,8 @@ class Booster:
             curves = fit_curves(
                 member.training, self.loss, start.training, self.layout.features, self.layout.bases
             )
-            return curves, Scores(
-                *(add_curves(s.copy(), curves, rows.bins) for s, rows in zip(start, member, strict=False))
-            )
+            training = add_curves(start.training.copy(), curves, member.training.bins)
+            return curves, Scores(training, add_curves(start.held_out.copy(), curves, member.held_out.bins))
 
         fitted = self._each(fit, scores)
         return [curves for curves, _ in fitted], [after for _, after in fitted]
@@ -124,9 +124,8 @@ class Booster:
     def products(self, scores: list[Scores], curves: list[Curves]) -> tuple[list[Ensemble], list[Scores]]:
         def fit(member: Member, start: Scores, own: Curves) -> tuple[Ensemble, Scores]:
             products = fit_products(member.training, self.loss, start.training, own, self.layout)
-            return products, Scores(
-                *(products.add_to(s.copy(), rows.bins) for s, rows in zip(start, member, strict=False))
-            )
+            training = products.add_to(start.training.copy(), member.training.bins)
+            return products, Scores(training, products.add_to(start.held_out.copy(), member.held_out.bins))
 
         fitted = self._each(fit, scores, curves)
         return [products for products, _ in fitted], [after for _, after in fitted]
@@ -186,9 +185,15 @@ class Booster:
             advanced = self._each(advance, scores, rounds)
             losses.extend(np.sum([values for values, _ in advanced], axis=0))
             worthwhile = boost.tolerance * sum(scale for _, scale in advanced)
-            if len(losses) > boost.patience and min(losses[: -boost.patience]) - min(losses) <= worthwhile:
+            if (
+                len(losses) > max(boost.patience, boost.min_rounds)
+                and min(losses[: -boost.patience]) - min(losses) <= worthwhile
+            ):
                 break
-        kept = [Ensemble.join(trees[: np.argmin(losses)], self.n_groups) for trees in rounds]
+        kept = [
+            Ensemble.join(trees[: max(int(np.argmin(losses)), boost.min_rounds)], self.n_groups)
+            for trees in rounds
+        ]
         return kept, self._each(
             lambda m, trees, s: trees.add_to(s.held_out.copy(), m.held_out.bins), kept, start
         )

@@ -107,7 +107,8 @@ def fit_curves(
     ways, n_groups = directions(loss), len(loss.shares)
     fitted = [np.zeros((len(ways), feature.n_bins)) for feature in features]
     probability = np.ones((len(features), len(ways)))
-    inclusion, curves = min(0.3, 3 / probability.size), {}
+    inclusion = min(0.3, 3 / probability.size)
+    curves: Curves = {}
     for sweep in range(_MOST_SWEEPS):
         w, y = loss.linearised(rows, add_curves(scores.copy(), curves, rows.bins))
         squares, weights = np.bincount(rows.arm, (w * y) ** 2, n_groups), np.bincount(rows.arm, w, n_groups)

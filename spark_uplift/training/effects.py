@@ -24,6 +24,7 @@ from spark_uplift.training.losses import EffectLoss, own_scores, weights_of
 
 _BLEND_SPREAD = 0.5  # The prior standard deviation of a stage's weight in the blend.
 _VARIATION_NATS = 1.0  # What varying effects must gain over constant ones on held-out rows.
+_SHARD_STEPS, _MOST_SHARD_STEPS = 2, 6  # Rounds times the learning rate.
 _RULE_SIGNIFICANCE = 14  # About the most that chance gains over a few hundred candidate splits.
 
 
@@ -37,7 +38,8 @@ class Sum:
 
     @classmethod
     def total(cls, parts: Sequence[Self], weights: float | np.ndarray) -> Self:
-        constant, curves, trees = np.zeros_like(parts[0].constant), {}, []
+        constant, trees = np.zeros_like(parts[0].constant), []
+        curves: Curves = {}
         for part, weight in zip(parts, np.broadcast_to(weights, len(parts)), strict=True):
             if weight:
                 constant += weight * part.constant
@@ -115,8 +117,9 @@ def _on_relative_scale(rows: Block) -> Block:
     )
 
 
-def _gentle_trees(settings: BoostingSettings, n_rows: int, n_features: int) -> Boost:
-    depth = 3 if n_rows < 15_000 else 4 if n_rows < 300_000 else 5
+def _gentle_trees(problem: Problem, n_rows: int, n_features: int) -> Boost:
+    settings = problem.settings
+    depth = 3 if n_rows < 15_000 else 4
     per_node = settings.features_per_node(n_features, max(round(0.6 * n_features), min(n_features, 4)))
     return Boost(
         max_rounds=settings.num_trees or 500,
@@ -128,6 +131,10 @@ def _gentle_trees(settings: BoostingSettings, n_rows: int, n_features: int) -> B
         min_arm=settings.min_samples_arm or 3,
         patience=12,
         tolerance=max(1 / n_rows, 5e-6),
+        # Averaging the shards removes noise but not bias, so each must go further than is best for it alone.
+        min_rounds=round(
+            min(_SHARD_STEPS * (problem.n_shards - 1), _MOST_SHARD_STEPS) / settings.learning_rate
+        ),
         significance=3,
     )
 
@@ -185,15 +192,13 @@ class _Way:
         trees, after = self._booster.trees(start, boost)
         return self._part([Sum(self._zero, trees=[ensemble]) for ensemble in trees], after, start, prior)
 
-    def parts(self, prior: float, with_trees: bool, every_way: bool) -> Iterator[_Part]:
+    def parts(self, prior: float, every_way: bool) -> Iterator[_Part]:
         booster, settings, main = self._booster, self._problem.settings, prior * (0.7 if every_way else 1)
         yield self._part([Sum(c) for c in self._constants], [s.held_out for s in self._flat], None, prior)
         models = [Sum(self._zero, curves) for curves in self._curves]
         yield self._part(models, [s.held_out for s in self._curved], self._flat, main)
-        if not with_trees:
-            return
         n_features, n_rows = booster.members[0].training.bins.shape
-        gentle = _gentle_trees(settings, n_rows, n_features)
+        gentle = _gentle_trees(self._problem, n_rows, n_features)
         products, multiplied = booster.products(self._curved, self._curves)
         models = [Sum(self._zero, trees=[ensemble]) for ensemble in products]
         yield self._part(models, [s.held_out for s in multiplied], self._curved, main)
@@ -240,11 +245,17 @@ def fit_effects(rows: Block, layout: Layout, problem: Problem, shard: int) -> Ef
     scales = [False] if rows.baseline is None else [False, True]
     del rows
     ways = [_Way(members, relative, layout, problem, problem.settings.seed ^ shard) for relative in scales]
-    best = min(ways, key=lambda way: way.loss)
-    parts = [part for way in ways for part in way.parts(1 / len(ways), small or way is best, small)]
+    ways = ways if small else [min(ways, key=lambda way: way.loss)]
+    parts = [part for way in ways for part in way.parts(1 / len(ways), small)]
 
     residuals = np.concatenate([member.held_out.outcome for member in members])
     blend = _blend(parts, residuals, np.concatenate([weights_of(member.held_out) for member in members]))
+    # A weight below 1 is signal / (signal + noise) in one shard, and the average has a share of that noise.
+    blend = np.where(
+        [bool(part.model.trees) for part in parts] & (blend < 1),
+        blend / (blend + np.abs(1 - blend) / problem.n_shards),
+        blend,
+    )
     models, relative = [part.model for part in parts], np.array([part.relative for part in parts])
     return Effects(
         Sum.total(models, blend * ~relative * unit), Sum.total(models, blend * relative), layout.counts

@@ -63,7 +63,7 @@ def fit_forest(source: Source, intake: Intake, settings: ForestSettings) -> Fore
         raise InputError(NEEDS_PAIRS)
     structure, estimation = _draw_samples(settings, n_trees, paired)
     require_every_arm(
-        source.census.sums_in(estimation)[..., WEIGHT].any(axis=0), intake.facts, "any tree's sample"
+        source.census.sums_in(estimation)[..., WEIGHT].max(axis=0) > 0, intake.facts, "any tree's sample"
     )
     source, adjustment = adjust(source, intake, settings)
     census = source.census
@@ -71,7 +71,7 @@ def fit_forest(source: Source, intake: Intake, settings: ForestSettings) -> Fore
     n_structure = n_rows * bag_members(structure[0]).sum() // N_BAGS
     rules = criterion_rules(settings, census, min_leaf=max(10, int(0.3 * math.sqrt(n_structure))), min_arm=5)
     rules = rules._replace(variance_penalty=0.0)  # Averaging the trees deals with small leaves' noise.
-    max_depth = settings.max_depth if settings.max_depth is not None else 20 if n_rows <= _SMALL_ROWS else 10
+    max_depth = settings.max_depth if settings.max_depth is not None else 20 if n_rows <= _SMALL_ROWS else 9
     per_node = settings.features_per_node(n_features, math.ceil(math.sqrt(n_features)) + 20)
     grown = grow(source, Plan(rules, max_depth, structure, n_features, per_node, settings.seed))
     if settings.honest or census.target.uses_baseline or census.target.exact_unit:
