@@ -9,7 +9,6 @@ import io
 import json
 import os
 import zipfile
-import zlib
 from collections.abc import Callable
 from dataclasses import asdict, fields, is_dataclass
 from pathlib import Path
@@ -36,7 +35,6 @@ MODEL_CLASSES: dict[str, type[Model]] = {
 _CHUNK_BYTES = 1 << 19
 _MOST_BYTES = 4 << 30
 _SHARED_FIELDS = {spec.name for spec in fields(Model)}
-_DAMAGE = (ValueError, KeyError, TypeError, IndexError, OSError, EOFError, zipfile.BadZipFile, zlib.error)
 
 # From a folder to the lines in its `metadata`, and a function that reads the chunks in its `data`.
 Reader = Callable[[str], tuple[list[str], Callable[[], list[bytes]]]]
@@ -126,7 +124,7 @@ def _read_folder(path: str, read: Reader) -> tuple[dict[str, Any], Model]:
         return metadata, from_bytes(data)
     except InputError:
         raise
-    except (*_DAMAGE, pa.ArrowException) as error:
+    except Exception as error:  # The parsers of five formats each have exceptions of their own.
         raise InputError(
             f"The model at {path} is damaged ({error}). Copy it again whole, or retrain."
         ) from None

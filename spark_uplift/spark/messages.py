@@ -19,7 +19,10 @@ Batches = Iterator[pa.RecordBatch]
 
 
 def _dumps(message: Any) -> np.ndarray:
-    """Compressed, after its length: the number of parts, their sizes, and the parts: a pickle and then its arrays, each aligned."""
+    """The plain length, and then compressed: the number of parts, their sizes, and the parts.
+
+    The parts are a pickle and then its arrays, each aligned.
+    """
     buffers: list[pickle.PickleBuffer] = []
     parts: list[Any] = [
         pickle.dumps(message, protocol=5, buffer_callback=buffers.append),

@@ -48,7 +48,9 @@ def test_a_row_scores_alike_alone_and_in_a_crowd(kind):
 
 @every_kind
 def test_importances_leave_out_noise(kind):
-    importances = fitted(kind).feature_importances
+    frame = support.mixed(12_000, 0, 3)  # Continuous, so that x3's effect is plain to all three.
+    fit = getattr(support, kind)
+    importances = fit(frame.assign(x5=frame.weight), control=0, **OPTIONS[kind]).feature_importances
     assert importances.sum() == pytest.approx(1) and importances["x5"] < importances["x3"] / 2
 
 

@@ -23,9 +23,10 @@ def squeezed(df, features):
 
 def test_squeezed_rows_fall_in_the_bins_of_the_real_ones(spark):
     uniform = "pmod(xxhash64(id, {}), 100000) / 1e5"
+    odd = "NULL, double('nan'), double('inf'), double('-inf')"
     columns = {
         "cents": f"round({uniform.format(1)} * 30 - 10, 2)",
-        "holes": f"array(NULL, double('nan'), double('inf'), double('-inf'), {uniform.format(2)})[int(least(id % 20, 4))]",
+        "holes": f"array({odd}, {uniform.format(2)})[int(least(id % 20, 4))]",
         "large": f"round({uniform.format(3)} * 1e9, -5)",
         "whole": f"if(id % 9 = 0, NULL, bigint({uniform.format(4)} * 5000) - 77)",
         "flag": "id % 3 = 0",

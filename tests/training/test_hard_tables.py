@@ -27,7 +27,7 @@ def experiment(x, responsive, seed=0, level=0.0):
 
 
 def _features():
-    random, n = np.random.default_rng(1), 6000
+    random, n = np.random.default_rng(1), 16_000
     uniform = random.uniform(size=n)
     rare = np.where(uniform < 0.98, 0, random.uniform(1, 2, n))
     levels = np.where(uniform < 0.4, "", random.integers(10_000, size=n).astype(str)).astype(object)
@@ -92,7 +92,9 @@ def test_scarce_events_give_sane_effects(kind, shares, rates):
     scores = fit(kind, frame, control=0).predict(frame.head(2000))
     outcomes = pd.DataFrame(scores.arm_outcome.tolist())
     assert ((outcomes >= 0) & (outcomes <= 1)).all(axis=None)
-    assert outcomes.mean().tolist() == pytest.approx(rates, abs=0.02)
+    assert outcomes.mean().tolist() == pytest.approx(
+        frame.groupby("treatment").outcome.mean().tolist(), abs=0.012
+    )
 
 
 VALUES = {
