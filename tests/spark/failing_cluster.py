@@ -45,9 +45,9 @@ def kill_executor(source):
 
 
 def drop_blocks(source):
-    cached = spark.sparkContext._jsc.getPersistentRDDs().values()
+    cached = list(spark.sparkContext._jsc.getPersistentRDDs().values())
     for rdd in cached:
-        spark.sparkContext._jsc.sc().env().blockManager().master().removeRdd(rdd.id(), True)
+        rdd.unpersist(True)
     return len(cached)
 
 
