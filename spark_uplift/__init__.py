@@ -15,13 +15,13 @@ _HOME_OF = {
     "UpliftTree": "estimators",
     "UpliftTreeModel": "estimators",
     "UpliftEvaluator": "evaluation.evaluator",
-    "allocate": "evaluation.allocating",
-    "check_experiment": "evaluation.checking",
-    "evaluate": "evaluation.evaluating",
+    "allocate": "policy.allocation",
+    "check_experiment": "evaluation.check",
+    "evaluate": "evaluation.evaluate",
     "load": "models.storage",
     "log_to_mlflow": "tracking",
-    "rank_features": "evaluation.ranking",
-    "train_test_split": "evaluation.splitting",
+    "rank_features": "evaluation.ranking.features",
+    "train_test_split": "experiment.split",
 }
 __all__ = sorted(_HOME_OF)
 

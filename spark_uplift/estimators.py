@@ -7,18 +7,18 @@ from pyspark.ml import Estimator, Model
 from pyspark.ml.util import MLReadable, MLWritable
 from pyspark.sql import DataFrame
 
-from spark_uplift.core.settings import BoostingSettings, ForestSettings, TreeSettings
 from spark_uplift.errors import InputError, require_frame
+from spark_uplift.learners.boosting.shards import fit_boosting
+from spark_uplift.learners.common import with_importances
+from spark_uplift.learners.forest import fit_forest
+from spark_uplift.learners.tree import fit_tree
 from spark_uplift.models import base
+from spark_uplift.settings import BoostingSettings, ForestSettings, TreeSettings
 from spark_uplift.spark.loading import load, scan
 from spark_uplift.spark.params import SettingsParams, document
 from spark_uplift.spark.persistence import Reader, Writer
 from spark_uplift.spark.scoring import transform
 from spark_uplift.spark.session import FitSession
-from spark_uplift.training.boosting import fit_boosting
-from spark_uplift.training.fitting import with_importances
-from spark_uplift.training.forest import fit_forest
-from spark_uplift.training.tree import fit_tree
 
 if TYPE_CHECKING:
     import pandas as pd

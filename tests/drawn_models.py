@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from spark_uplift.core.layout import N_BINS, NODE, NOTHING_RIGHT
-from spark_uplift.core.trees import Ensemble, Trees
+from spark_uplift.bins.layout import N_BINS, NODE, NOTHING_RIGHT
 from spark_uplift.models.base import Training
 from spark_uplift.models.boosting import BoostingModel
 from spark_uplift.models.forest import ForestModel
 from spark_uplift.models.tree import NodeEstimates, TreeModel
+from spark_uplift.trees.routing import Ensemble, Trees
 
 
 def drawn_trees(random, features, n_trees, depth):

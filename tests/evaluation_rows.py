@@ -5,8 +5,8 @@ from functools import reduce
 
 import numpy as np
 
-from spark_uplift.evaluation.counting import count, prepare
-from spark_uplift.evaluation.measuring import Measures
+from spark_uplift.evaluation.counts import count, prepare
+from spark_uplift.evaluation.measures import Measures
 from spark_uplift.evaluation.passes import LocalRows, merge
 
 

@@ -2,10 +2,10 @@
 
 import pyarrow as pa
 
-from spark_uplift.core.features import InputColumn
-from spark_uplift.evaluation.ranking import Filter
+from spark_uplift.bins.features import InputColumn
+from spark_uplift.bins.intake import Facts
+from spark_uplift.evaluation.ranking.features import Filter
 from spark_uplift.models.frames import arrow_kind
-from spark_uplift.training.intake import Facts
 
 
 def ranked(frame, method, order=1, batch_rows=700):

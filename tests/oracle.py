@@ -17,11 +17,11 @@ class Row(NamedTuple):
     arm: int
     y: float
     w: float
-    pouch: int
+    bucket: int
 
     @property
     def bag(self):
-        return self.pouch // 4
+        return self.bucket // 4
 
 
 def rows_of(frame, weighted=False):
@@ -37,10 +37,10 @@ def rows_of(frame, weighted=False):
             record["treatment"],
             record["outcome"],
             record["weight"] if weighted else 1.0,
-            int(pouch),
+            int(bucket),
         )
-        for position, (record, pouch) in enumerate(
-            zip(frame.to_dict("records"), support.pouches(frame.id), strict=True)
+        for position, (record, bucket) in enumerate(
+            zip(frame.to_dict("records"), support.buckets(frame.id), strict=True)
         )
     ]
 
@@ -282,18 +282,18 @@ def branches(trees, bins, rows, tree=0, local=0):
 
 
 def _pulls(rows):
-    """What each pouch adds to the error of a weighted mean."""
-    pouches, centre, total = {}, mean(rows), mass(rows)
+    """What each bucket adds to the error of a weighted mean."""
+    buckets, centre, total = {}, mean(rows), mass(rows)
     for row in rows:
-        pouches.setdefault(row.pouch, []).append(row)
-    correction = math.sqrt(1 - sum((mass(own) / total) ** 2 for own in pouches.values()))
-    return {pouch: mass(own) * (mean(own) - centre) / total / correction for pouch, own in pouches.items()}
+        buckets.setdefault(row.bucket, []).append(row)
+    correction = math.sqrt(1 - sum((mass(own) / total) ** 2 for own in buckets.values()))
+    return {bucket: mass(own) * (mean(own) - centre) / total / correction for bucket, own in buckets.items()}
 
 
 def contrast_variance(*terms):
-    """Of a sum of (sign, rows) means, with the pouches as independent clusters."""
+    """Of a sum of (sign, rows) means, with the buckets as independent clusters."""
     totals = {}
     for sign, rows in terms:
-        for pouch, pull in _pulls(rows).items():
-            totals[pouch] = totals.get(pouch, 0) + sign * pull
+        for bucket, pull in _pulls(rows).items():
+            totals[bucket] = totals.get(bucket, 0) + sign * pull
     return sum(total**2 for total in totals.values())

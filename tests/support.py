@@ -6,17 +6,17 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from spark_uplift.core.arms import arm_name, order_arms
-from spark_uplift.core.features import InputColumn
-from spark_uplift.core.hashing import hash_of
-from spark_uplift.core.settings import BoostingSettings, ForestSettings, TreeSettings
-from spark_uplift.core.sources import LocalSource
+from spark_uplift.bins.features import InputColumn
+from spark_uplift.bins.intake import Facts, Intake
+from spark_uplift.experiment.arms import arm_name, order_arms
+from spark_uplift.learners.boosting.shards import fit_boosting
+from spark_uplift.learners.common import require_fitting_outcome, with_importances
+from spark_uplift.learners.forest import fit_forest
+from spark_uplift.learners.tree import fit_tree
 from spark_uplift.models.frames import arrow_kind, frame_arrays
-from spark_uplift.training.boosting import fit_boosting
-from spark_uplift.training.fitting import require_fitting_outcome, with_importances
-from spark_uplift.training.forest import fit_forest
-from spark_uplift.training.intake import Facts, Intake
-from spark_uplift.training.tree import fit_tree
+from spark_uplift.numerics.hashes import hash_of
+from spark_uplift.settings import BoostingSettings, ForestSettings, TreeSettings
+from spark_uplift.trees.source import LocalSource
 
 
 def prepare(frame, settings, batch_rows=None):
@@ -68,8 +68,8 @@ def _id_hashes(ids):
     return pd.util.hash_array(ids.to_numpy()).view(np.int64)
 
 
-def pouches(ids, seed=0):
-    """The pouch that a fit with `id_col` gives each row."""
+def buckets(ids, seed=0):
+    """The bucket that a fit with `id_col` gives each row."""
     return (hash_of(seed, _id_hashes(ids)) >> np.uint64(56)).astype(int)
 
 
@@ -84,7 +84,7 @@ class ScatteredSource(LocalSource):
 
     def __init__(self, *arguments):
         super().__init__(*arguments)
-        self.n_slabs, self.n_workers = len(self.blocks), 3
+        self.n_partitions, self.n_workers = len(self.blocks), 3
 
     def aggregate(self, jobs, step):
         finished = []

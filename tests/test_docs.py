@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from pyspark.sql import functions as F
 
-from spark_uplift.core.settings import BoostingSettings, ForestSettings, TreeSettings
+from spark_uplift.settings import BoostingSettings, ForestSettings, TreeSettings
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -4,7 +4,7 @@ from argparse import Namespace
 from dataclasses import dataclass, replace
 from typing import Any
 
-from spark_uplift.core.settings import PARAMETERS, USUAL_LEVEL
+from spark_uplift.settings import PARAMETERS, USUAL_LEVEL
 
 FORMATS = ("parquet", "csv", "orc", "json", "delta")
 PASSWORD_ENV = "SPARK_UPLIFT_JDBC_PASSWORD"

@@ -22,7 +22,7 @@ def open_model(args: Namespace, spark: "SparkSession | None" = None) -> "Model":
     if spark is None:
         path = local_path(args.model)
     else:
-        from spark_uplift.cli.sources.paths import on_this_machine
+        from spark_uplift.tables.stores.paths import on_this_machine
 
         path = on_this_machine(spark, args.model)
     if path is not None and (spark is None or path.exists()):

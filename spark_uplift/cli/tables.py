@@ -8,10 +8,10 @@ from types import ModuleType
 from pyspark.sql import DataFrame, SparkSession
 
 from spark_uplift.cli.local_files import is_same
-from spark_uplift.cli.sources import catalog, jdbc, paths
-from spark_uplift.cli.sources.location import Location, Needs
 from spark_uplift.errors import InputError
 from spark_uplift.spark.session import plain_errors
+from spark_uplift.tables.stores import catalog, jdbc, paths
+from spark_uplift.tables.stores.location import Location, Needs
 
 _NUMERIC_ROLES = ("outcome_col", "weight_col", "propensity_col", "score_col")
 

@@ -16,10 +16,10 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from spark_uplift.core.jit import kernel
 from spark_uplift.datasets.curves import solve
 from spark_uplift.datasets.draws import CALIBRATION, STRUCTURE, Draws
 from spark_uplift.datasets.tables import Columns, checked_seed, experiment, generate
+from spark_uplift.numerics.jit import kernel
 
 if TYPE_CHECKING:
     from pyspark.sql import DataFrame, SparkSession

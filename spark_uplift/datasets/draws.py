@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
-from spark_uplift.core.hashing import combine, hash_of
-from spark_uplift.core.jit import inline, kernel
+from spark_uplift.numerics.hashes import combine, hash_of
+from spark_uplift.numerics.jit import inline, kernel
 
 # Separate streams, so that equal seeds tie a table's rows neither to its structure nor to a model's samples.
 ROWS, STRUCTURE, CALIBRATION = 0xD47A0001, 0xD47A0002, 0xD47A0003

@@ -18,11 +18,11 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from spark_uplift.core.settings import MAX_ARMS, MAX_FEATURES
 from spark_uplift.datasets.curves import expit, solve
 from spark_uplift.datasets.draws import CALIBRATION, STRUCTURE, Draws
 from spark_uplift.datasets.tables import Columns, checked_seed, experiment, generate, number, whole
 from spark_uplift.errors import InputError
+from spark_uplift.settings import MAX_ARMS, MAX_FEATURES
 
 if TYPE_CHECKING:
     from pyspark.sql import DataFrame, SparkSession

@@ -10,9 +10,9 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from spark_uplift.core.settings import checked_value
 from spark_uplift.datasets.draws import Draws
 from spark_uplift.errors import InputError
+from spark_uplift.settings import checked_value
 
 if TYPE_CHECKING:
     from pyspark.sql import SparkSession

@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from spark_uplift.core.settings import MAX_FEATURES
 from spark_uplift.datasets.draws import Draws
 from spark_uplift.datasets.tables import Columns, experiment, generate, number, whole
 from spark_uplift.errors import InputError
+from spark_uplift.settings import MAX_FEATURES
 
 if TYPE_CHECKING:
     from pyspark.sql import DataFrame, SparkSession

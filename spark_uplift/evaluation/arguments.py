@@ -5,8 +5,8 @@ from decimal import Decimal
 from numbers import Real
 from typing import Any
 
-from spark_uplift.core.settings import checked_setting
 from spark_uplift.errors import InputError
+from spark_uplift.settings import checked_setting
 
 
 def checked_roles(**given: Any) -> dict[str, Any]:

@@ -5,8 +5,8 @@ import math
 import numpy as np
 import pandas as pd
 
-from spark_uplift.core.features import Feature
-from spark_uplift.core.layout import MISSING_BIN
+from spark_uplift.bins.features import Feature
+from spark_uplift.bins.layout import MISSING_BIN
 from spark_uplift.evaluation.curves import ratio
 
 CLEAR = 0.001  # A p-value below this, after correcting for all the features, is taken as imbalance.

@@ -7,11 +7,11 @@ from pyspark.ml.param import Param, Params
 from pyspark.ml.util import DefaultParamsReadable, DefaultParamsWritable
 from pyspark.sql import DataFrame
 
-from spark_uplift.core.settings import PARAMETERS, USUAL_LEVEL
 from spark_uplift.errors import InputError, require_frame, suggestion
 from spark_uplift.evaluation.arguments import checked_roles, whole_percent
-from spark_uplift.evaluation.evaluating import measure, open_study
+from spark_uplift.evaluation.evaluate import measure, open_study
 from spark_uplift.evaluation.study import Roles
+from spark_uplift.settings import PARAMETERS, USUAL_LEVEL
 from spark_uplift.spark.session import plain_errors
 
 METRICS = (

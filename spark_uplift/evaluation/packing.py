@@ -8,7 +8,7 @@ import pyarrow as pa
 from pyspark.sql import DataFrame
 
 from spark_uplift.evaluation.passes import Block
-from spark_uplift.spark.bundling import Bundling
+from spark_uplift.tables.spark.bundles import Bundling
 
 _WIDTHS = {"smallint": 2, "tinyint": 1}  # In bytes. The widest go first, so that none straddles two longs.
 

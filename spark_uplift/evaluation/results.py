@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import pandas as pd
 
-from spark_uplift.display import findings
 from spark_uplift.evaluation.arguments import whole_percent
-from spark_uplift.evaluation.tallies import Estimate
+from spark_uplift.evaluation.delta_method import Estimate
+from spark_uplift.report import findings
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -55,7 +55,7 @@ class ExperimentCheck:
         return findings.experiment_text(self)
 
     def _repr_html_(self) -> str:
-        from spark_uplift.display.report import experiment_html
+        from spark_uplift.report.html import experiment_html
 
         return experiment_html(self)
 
@@ -116,13 +116,13 @@ class Evaluation:
 
     def plot(self, kind: str = "uplift") -> "Figure":
         """A matplotlib figure: `uplift`, `qini`, `response`, `deciles`, `segments` or `profit`."""
-        from spark_uplift.display.charts import plot_evaluation
+        from spark_uplift.report.charts import plot_evaluation
 
         return plot_evaluation(self, kind)
 
     def to_html(self, path: str | os.PathLike[str] | None = None, title: str | None = None) -> str:
         """The report, as one page that needs no other file. It is also written to `path`, if given."""
-        from spark_uplift.display.report import report_html
+        from spark_uplift.report.html import report_html
 
         page = report_html(self, title)
         if path is not None:
@@ -138,6 +138,6 @@ class Evaluation:
         return findings.evaluation_text(self)
 
     def _repr_html_(self) -> str:
-        from spark_uplift.display.report import evaluation_html
+        from spark_uplift.report.html import evaluation_html
 
         return evaluation_html(self)

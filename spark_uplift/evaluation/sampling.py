@@ -10,9 +10,9 @@ import pyarrow.compute as pc
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 
-from spark_uplift.core.binning import learn_bins
-from spark_uplift.core.features import Feature, InputColumn
-from spark_uplift.core.layout import N_BINS
+from spark_uplift.bins.cuts import learn_bins
+from spark_uplift.bins.features import Feature, InputColumn
+from spark_uplift.bins.layout import N_BINS
 from spark_uplift.errors import InputError
 from spark_uplift.evaluation.snapshot import CHANGED
 from spark_uplift.spark.experiment import Experiment

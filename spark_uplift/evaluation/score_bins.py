@@ -5,8 +5,8 @@ from functools import partial
 
 import numpy as np
 
-from spark_uplift.core.jit import kernel
 from spark_uplift.evaluation.passes import Block, LocalRows, Rows, Summary
+from spark_uplift.numerics.jit import kernel
 
 LAST_KEY = np.iinfo(np.uint64).max
 BIN_SHARE = 1 / 8192  # On the cluster, a bin holds one distinct score or at most this share of the rows.

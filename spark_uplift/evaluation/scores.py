@@ -8,10 +8,10 @@ from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
-from spark_uplift.core.arms import arm_name
 from spark_uplift.errors import InputError, find_name, listing, suggestion
 from spark_uplift.evaluation.arguments import checked_number
 from spark_uplift.evaluation.snapshot import Rule
+from spark_uplift.experiment.arms import arm_name
 from spark_uplift.spark.columns import find_column, numeric_column, quoted
 
 ScoreColumns = str | Mapping[Any, str]  # One column, or one for each treatment.

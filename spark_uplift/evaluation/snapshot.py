@@ -13,12 +13,12 @@ from pyspark import TaskContext
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 
+from spark_uplift.bins.intake import grouped_batches
 from spark_uplift.errors import InputError
 from spark_uplift.evaluation.packing import Packing
 from spark_uplift.evaluation.passes import Block, LocalRows, Rows, Summary, merge
-from spark_uplift.spark.caching import cache
-from spark_uplift.spark.messages import SCHEMA, Batches, collected, from_batches, shuffled, to_batches
-from spark_uplift.training.intake import grouped_batches
+from spark_uplift.tables.spark.cache import cache
+from spark_uplift.tables.spark.messages import SCHEMA, Batches, collected, from_batches, shuffled, to_batches
 
 LOCAL_ROWS = 1_000_000  # Up to here the driver holds the rows, and every distinct score is a point.
 _BLOCK_BYTES = 8 << 20

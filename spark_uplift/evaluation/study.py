@@ -10,14 +10,14 @@ import pandas as pd
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 
-from spark_uplift.core.settings import Settings, require_distinct
 from spark_uplift.errors import listing
 from spark_uplift.evaluation.balance import CLEAR, balance_table
-from spark_uplift.evaluation.counting import count, prepare
-from spark_uplift.evaluation.measuring import Measures
+from spark_uplift.evaluation.counts import count, prepare
+from spark_uplift.evaluation.delta_method import N_GROUPS
+from spark_uplift.evaluation.measures import Measures
 from spark_uplift.evaluation.sampling import Inputs, Sample, draw_sample
 from spark_uplift.evaluation.snapshot import CHANGED, Rule, snapshot
-from spark_uplift.evaluation.tallies import N_GROUPS
+from spark_uplift.settings import Settings, require_distinct
 from spark_uplift.spark.adjusting import adjustment_columns
 from spark_uplift.spark.columns import id_hash
 from spark_uplift.spark.experiment import Experiment, scan_experiment

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 import numpy as np
 import pyarrow as pa
 
-from spark_uplift.core.features import Binner, Feature
-from spark_uplift.core.settings import checked_setting
-from spark_uplift.core.trees import Trees
+from spark_uplift.bins.features import Binner, Feature
 from spark_uplift.errors import InputError
 from spark_uplift.models.frames import frame_arrays
+from spark_uplift.settings import checked_setting
+from spark_uplift.trees.routing import Trees
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -156,13 +156,13 @@ class Model(ABC):
 
     def explain(self, frame: "pd.DataFrame") -> "pd.DataFrame":
         """A pandas frame with `uplift_base` and each feature's `contributions`, which sum to `uplift`."""
-        from spark_uplift.models.explaining import explain_frame
+        from spark_uplift.models.contributions import explain_frame
 
         return explain_frame(self, frame)
 
     def to_sql(self, table: str, dialect: str = "spark", interval: float | None = None) -> str:
         """A SELECT that scores `table`, in spark, duckdb, postgres, bigquery or snowflake SQL."""
-        from spark_uplift.sql.query import to_sql
+        from spark_uplift.models.sql.query import to_sql
 
         return to_sql(self, table, dialect, self._asked_level(interval))
 

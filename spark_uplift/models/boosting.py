@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from spark_uplift.core.estimates import over_control
-from spark_uplift.core.links import LINKS
-from spark_uplift.core.trees import Ensemble, Trees
 from spark_uplift.models.base import Estimates, Model
+from spark_uplift.numerics.links import LINKS
+from spark_uplift.trees.estimates import over_control
+from spark_uplift.trees.routing import Ensemble, Trees
 
 
 @dataclass(frozen=True, eq=False, repr=False)

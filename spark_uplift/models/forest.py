@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from spark_uplift.core.estimates import over_control, t_quantiles
-from spark_uplift.core.jit import kernel
-from spark_uplift.core.layout import N_BAGS
-from spark_uplift.core.trees import Ensemble, Trees
+from spark_uplift.bins.layout import N_BAGS
 from spark_uplift.errors import InputError
 from spark_uplift.models.base import Estimates, Model
+from spark_uplift.numerics.jit import kernel
+from spark_uplift.trees.estimates import over_control, t_quantiles
+from spark_uplift.trees.routing import Ensemble, Trees
 
 NEEDS_PAIRS = (
     "A forest's intervals need num_trees of at least 4 and subsample of at most 0.5, and, with honest=False, "

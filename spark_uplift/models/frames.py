@@ -5,7 +5,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from spark_uplift.core.features import InputColumn
+from spark_uplift.bins.features import InputColumn
 from spark_uplift.errors import InputError, find_name
 
 _KIND_TESTS = {

@@ -15,9 +15,9 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from spark_uplift.core.jit import inline, kernel
-from spark_uplift.core.layout import N_BINS
-from spark_uplift.core.trees import Ensemble, Router, goes_right
+from spark_uplift.bins.layout import N_BINS
+from spark_uplift.numerics.jit import inline, kernel
+from spark_uplift.trees.routing import Ensemble, Router, goes_right
 
 _LANES = 128  # Rows in one walk. More would push the stack out of the CPU's nearest cache.
 

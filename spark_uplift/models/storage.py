@@ -18,13 +18,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from spark_uplift.core.features import Binner, Feature, InputColumn
+from spark_uplift.bins.features import Binner, Feature, InputColumn
 from spark_uplift.errors import InputError
 from spark_uplift.models.base import Model, Training
 from spark_uplift.models.boosting import BoostingModel
-from spark_uplift.models.checking import check_model
 from spark_uplift.models.forest import ForestModel
 from spark_uplift.models.tree import TreeModel
+from spark_uplift.models.validation import check_model
 
 FORMAT_VERSION = 1
 SPARE = "spare"  # Holds the new model while the old one is being replaced.

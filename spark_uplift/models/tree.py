@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from spark_uplift.core.estimates import t_quantiles
-from spark_uplift.core.layout import N_BINS
-from spark_uplift.core.settings import USUAL_LEVEL
-from spark_uplift.core.trees import Trees
-from spark_uplift.display.text import OutlineNode, describe_bins, tree_html, tree_text
+from spark_uplift.bins.layout import N_BINS
 from spark_uplift.models.base import Estimates, Model
+from spark_uplift.report.tree_text import OutlineNode, describe_bins, tree_html, tree_text
+from spark_uplift.settings import USUAL_LEVEL
+from spark_uplift.trees.estimates import t_quantiles
+from spark_uplift.trees.routing import Trees
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -130,7 +130,7 @@ class TreeModel(Model):
 
     def plot(self, interval: float | None = None) -> Any:
         """The tree as a matplotlib Figure."""
-        from spark_uplift.display.tree_plot import plot_tree
+        from spark_uplift.report.tree_plot import plot_tree
 
         return plot_tree(self.outline(interval), self.arms)
 

@@ -8,12 +8,12 @@ import pyarrow as pa
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import types as T
 
-from spark_uplift.core.bagging import labelled_as_first_copies
-from spark_uplift.core.settings import Settings
+from spark_uplift.adjustment.stage import fit_adjustment
+from spark_uplift.bins.bags import labelled_as_first_copies
+from spark_uplift.settings import Settings
 from spark_uplift.spark.loading import load, scan
 from spark_uplift.spark.session import FitSession
-from spark_uplift.spark.udfs import RowUdf
-from spark_uplift.training.adjusting import fit_adjustment
+from spark_uplift.tables.spark.udfs import RowUdf
 
 _SCHEMA = T.StructType([T.StructField(name, T.DoubleType()) for name in ("propensity", "baseline")])
 
@@ -39,7 +39,7 @@ def adjustment_columns(df: DataFrame, settings: Settings) -> AdjustmentColumns:
         block = intake.block(dict(zip(names, arrays, strict=True)))
         if not intake.has_id:
             block = labelled_as_first_copies(block, intake.seed)
-        order = np.argsort(block.pouch, kind="stable")
+        order = np.argsort(block.bucket, kind="stable")
         packed, values = block.take(order), np.empty((2, len(block)))
         values[0, order] = (
             adjustment.balance(packed)[0] if adjustment.propensities else adjustment.shares[packed.arm]

@@ -9,11 +9,11 @@ from pyspark.sql import Column, DataFrame, Row
 from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
-from spark_uplift.core.arms import arm_name, order_arms
-from spark_uplift.core.settings import MAX_ARMS
+from spark_uplift.bins.intake import Facts
 from spark_uplift.errors import InputError
+from spark_uplift.experiment.arms import arm_name, order_arms
+from spark_uplift.settings import MAX_ARMS
 from spark_uplift.spark.columns import find_column, id_hash, numeric_column, quoted
-from spark_uplift.training.intake import Facts
 
 _LARGEST = 1e30  # Baselines are kept in single precision.
 

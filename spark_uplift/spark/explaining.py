@@ -10,7 +10,7 @@ from pyspark.sql import types as T
 
 from spark_uplift.errors import refuse_taken
 from spark_uplift.models.base import Model
-from spark_uplift.models.explaining import COLUMNS, Explainer, explainer_of
+from spark_uplift.models.contributions import COLUMNS, Explainer, explainer_of
 from spark_uplift.spark.scoring import map_by_name, model_udf
 
 

@@ -4,7 +4,7 @@ from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
-from spark_uplift.core.features import InputColumn
+from spark_uplift.bins.features import InputColumn
 from spark_uplift.errors import InputError
 from spark_uplift.spark.columns import exact_names, quoted
 

@@ -16,16 +16,21 @@ import pyarrow as pa
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 
-from spark_uplift.core.blocks import Block, batched, repacked
-from spark_uplift.core.features import InputColumn
-from spark_uplift.core.settings import MAX_FEATURES, BoostingSettings, Settings
-from spark_uplift.core.sources import N_CORES, LocalSource, Source
+from spark_uplift.bins.blocks import Block, batched, repacked
+from spark_uplift.bins.features import InputColumn
+from spark_uplift.bins.intake import Facts, Intake, grouped_batches
 from spark_uplift.errors import InputError
-from spark_uplift.spark.cluster import BlockMaker, ClusterSource
+from spark_uplift.learners.common import require_fitting_outcome
+from spark_uplift.numerics.threads import N_CORES
+from spark_uplift.settings import MAX_FEATURES, BoostingSettings, Settings
 from spark_uplift.spark.columns import id_hash
 from spark_uplift.spark.experiment import Experiment, scan_experiment
 from spark_uplift.spark.inputs import training_columns
-from spark_uplift.spark.messages import (
+from spark_uplift.spark.sampling import sample_rows
+from spark_uplift.spark.session import FitSession
+from spark_uplift.spark.squeezing import Squeezer
+from spark_uplift.tables.spark.cluster import BlockMaker, ClusterSource
+from spark_uplift.tables.spark.messages import (
     SCHEMA,
     Batches,
     collected,
@@ -34,11 +39,7 @@ from spark_uplift.spark.messages import (
     spread_keys,
     to_batches,
 )
-from spark_uplift.spark.sampling import sample_rows
-from spark_uplift.spark.session import FitSession
-from spark_uplift.spark.squeezing import Squeezer
-from spark_uplift.training.fitting import require_fitting_outcome
-from spark_uplift.training.intake import Facts, Intake, grouped_batches
+from spark_uplift.trees.source import LocalSource, Source
 
 _AUTO_DRIVER_BYTES = 32 << 20
 _AUTO_LAPTOP_BYTES = 128 << 20
@@ -126,7 +127,7 @@ def _deal(binned: BlockMaker, keys: list[int], batches: Batches) -> Batches:
         # Many hands need many rows at once, or their messages would be tiny.
         for batch in batched(binned(batches), min(len(keys) << 19, _DEALT_BYTES)):
             block = Block.join(batch)
-            hand = block.lot % np.uint16(len(keys))
+            hand = block.shard_key % np.uint16(len(keys))
             by_hand = np.split(np.argsort(hand, kind="stable"), np.cumsum(np.bincount(hand))[:-1])
             yield from (
                 (key, block.take(rows)) for key, rows in zip(keys, by_hand, strict=False) if len(rows)
@@ -190,10 +191,10 @@ def load(
         squeezer, rows = Squeezer.of(rows, intake, None if sample.whole else sample.table)
         binned = partial(_binned, intake, squeezer)
     if on_cluster:
-        keeps_lots = settings.adjust or isinstance(settings, BoostingSettings)
+        keeps_shard_keys = settings.adjust or isinstance(settings, BoostingSettings)
         dealt, make = _dealt(session, rows, binned, intake, n_bytes, sample.repetitive)
         source = ClusterSource(
-            session, dealt, make, intake.profile, intake.target, len(facts.arms), keeps_lots
+            session, dealt, make, intake.profile, intake.target, len(facts.arms), keeps_shard_keys
         )
         intake.require_rows(source.census.n_rows)
     else:

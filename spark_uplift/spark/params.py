@@ -6,8 +6,8 @@ from typing import Any, ClassVar, Self
 
 from pyspark.ml.param import Param, Params
 
-from spark_uplift.core.settings import Settings
 from spark_uplift.errors import InputError, suggestion
+from spark_uplift.settings import Settings
 
 
 class SettingsParams(Params):

@@ -15,7 +15,7 @@ from pyspark.sql import functions as F
 from spark_uplift.errors import InputError
 from spark_uplift.models.base import Model
 from spark_uplift.models.storage import SPARE, read_model, to_chunks
-from spark_uplift.spark.folders import make_empty
+from spark_uplift.tables.spark.folders import make_empty
 
 
 def _read_lines(spark: SparkSession, path: str) -> list[str]:

@@ -9,9 +9,9 @@ import pyarrow.compute as pc
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 
-from spark_uplift.spark.bundling import Bundling
-from spark_uplift.spark.messages import Batches, collected
-from spark_uplift.training.intake import grouped_batches
+from spark_uplift.bins.intake import grouped_batches
+from spark_uplift.tables.spark.bundles import Bundling
+from spark_uplift.tables.spark.messages import Batches, collected
 
 _ROWS = 100_000
 _FEWEST_ROWS = 4_000

@@ -9,11 +9,11 @@ from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
-from spark_uplift.core.trees import used_features
 from spark_uplift.errors import refuse_taken
 from spark_uplift.models.base import Model
 from spark_uplift.spark.inputs import scoring_columns
-from spark_uplift.spark.udfs import RowFunction, RowUdf
+from spark_uplift.tables.spark.udfs import RowFunction, RowUdf
+from spark_uplift.trees.routing import used_features
 
 
 def model_udf(df: DataFrame, model: Model, function: RowFunction, schema: T.StructType) -> RowUdf:

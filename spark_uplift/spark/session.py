@@ -9,7 +9,7 @@ from typing import Any
 from pyspark.sql import DataFrame, SparkSession
 
 from spark_uplift.errors import InputError
-from spark_uplift.spark.caching import Cached, cache
+from spark_uplift.tables.spark.cache import Cached, cache
 
 _ASSUMED_CORES = 32  # Spark Connect does not say how many there are.
 _DESCRIPTION = "spark.job.description"

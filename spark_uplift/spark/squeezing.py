@@ -16,10 +16,10 @@ import pyarrow as pa
 from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
-from spark_uplift.core.features import Feature
-from spark_uplift.core.jit import kernel
-from spark_uplift.spark.bundling import Bundling
-from spark_uplift.training.intake import Intake
+from spark_uplift.bins.features import Feature
+from spark_uplift.bins.intake import Intake
+from spark_uplift.numerics.jit import kernel
+from spark_uplift.tables.spark.bundles import Bundling
 
 _WORD_BITS = 63
 _MOST_BITS = 21

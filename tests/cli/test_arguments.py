@@ -12,8 +12,8 @@ import pytest
 import spark_uplift
 from spark_uplift.cli.commands import COMMANDS, load_command
 from spark_uplift.cli.session import _local_conf
-from spark_uplift.core.settings import BoostingSettings, ForestSettings, TreeSettings
 from spark_uplift.errors import InputError
+from spark_uplift.settings import BoostingSettings, ForestSettings, TreeSettings
 
 CONF = Path(__file__).resolve().parents[2] / "conf"
 TRAIN = ["train", "--input", "in.csv", "--output", "model", "--feature-cols", "a,b"]

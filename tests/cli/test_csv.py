@@ -5,9 +5,9 @@ from datetime import date, datetime
 
 import pytest
 
-from spark_uplift.cli.sources.csv_files import find_layout
 from spark_uplift.cli.tables import read_input
 from spark_uplift.errors import InputError
+from spark_uplift.tables.stores.csv_files import find_layout
 
 HEADER = ["spend", "city", "joined", "vip", "treatment", "outcome"]
 ROWS = [

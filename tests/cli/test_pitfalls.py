@@ -8,8 +8,8 @@ import pytest
 
 import spark_uplift
 from spark_uplift.cli.main import main
-from spark_uplift.cli.sources.location import Location
 from spark_uplift.cli.tables import is_same_place
+from spark_uplift.tables.stores.location import Location
 
 SCRIPT, FEATURES = "<script>O'Brien\\", ["a.b `c`", "Größe", "epoch ms", "rare"]
 ROLES = ["--treatment-col", "ARM", "--outcome-col", "y", "--control", "none"]

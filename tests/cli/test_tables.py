@@ -9,10 +9,10 @@ from pyspark.sql import functions as F
 
 from spark_uplift.cli.messages import cause_of, for_the_shell, without_secrets
 from spark_uplift.cli.session import has_jvm
-from spark_uplift.cli.sources import paths
-from spark_uplift.cli.sources.location import Location
 from spark_uplift.cli.tables import check_output, read_input, write_output
 from spark_uplift.errors import InputError
+from spark_uplift.tables.stores import paths
+from spark_uplift.tables.stores.location import Location
 
 
 @pytest.fixture

@@ -5,10 +5,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from spark_uplift.core.bagging import CopyNumberer, draw_bags, labelled_by_id, split_bags
-from spark_uplift.core.blocks import Block
-from spark_uplift.core.hashing import hash_of
-from spark_uplift.core.layout import N_BAGS, N_POUCHES, bag_members
+from spark_uplift.bins.bags import CopyNumberer, draw_bags, labelled_by_id, split_bags
+from spark_uplift.bins.blocks import Block
+from spark_uplift.bins.layout import N_BAGS, N_BUCKETS, bag_members
+from spark_uplift.numerics.hashes import hash_of
 
 
 def block_of(values):
@@ -17,9 +17,11 @@ def block_of(values):
 
 
 def labels(batches):
-    numberer = CopyNumberer(0, keep_pouches=False)
+    numberer = CopyNumberer(0, keep_buckets=False)
     blocks = [numberer.label(block_of(batch)) for batch in batches]
-    return Counter(row for block in blocks for row in zip(block.outcome, block.pouch, block.lot, strict=True))
+    return Counter(
+        row for block in blocks for row in zip(block.outcome, block.bucket, block.shard_key, strict=True)
+    )
 
 
 def test_the_hash_is_splitmix64():
@@ -32,17 +34,17 @@ def test_labels_depend_on_neither_order_nor_batches(batches):
 
 
 def test_copies_of_one_row_spread_like_independent_rows():
-    block = CopyNumberer(0, keep_pouches=False).label(block_of(np.ones(50_000)))
-    assert 0.001 < stats.chisquare(np.bincount(block.pouch, minlength=N_POUCHES)).pvalue < 0.999
-    assert stats.chi2_contingency(np.histogram2d(block.pouch, block.lot, 8)[0]).pvalue > 0.001
+    block = CopyNumberer(0, keep_buckets=False).label(block_of(np.ones(50_000)))
+    assert 0.001 < stats.chisquare(np.bincount(block.bucket, minlength=N_BUCKETS)).pvalue < 0.999
+    assert stats.chi2_contingency(np.histogram2d(block.bucket, block.shard_key, 8)[0]).pvalue > 0.001
 
 
-def test_the_rows_of_a_unit_share_a_pouch_that_the_seed_moves():
+def test_the_rows_of_a_unit_share_a_bucket_that_the_seed_moves():
     ids = np.arange(5000).repeat(4)
     one, other = (labelled_by_id(block_of(np.arange(len(ids)) % 3), ids, seed) for seed in (0, 1))
-    assert not np.ptp(one.pouch.reshape(-1, 4), axis=1).any()
-    assert np.mean(one.pouch == other.pouch) < 0.01
-    assert np.array_equal(CopyNumberer(0, keep_pouches=True).label(one).pouch, one.pouch)
+    assert not np.ptp(one.bucket.reshape(-1, 4), axis=1).any()
+    assert np.mean(one.bucket == other.bucket) < 0.01
+    assert np.array_equal(CopyNumberer(0, keep_buckets=True).label(one).bucket, one.bucket)
 
 
 @given(st.sets(st.integers(0, N_BAGS - 1), min_size=1), st.integers(0, N_BAGS))

@@ -7,9 +7,9 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from spark_uplift.core.binning import learn_bins
-from spark_uplift.core.features import InputColumn
-from spark_uplift.core.layout import MISSING_BIN, OTHER_BIN
+from spark_uplift.bins.cuts import learn_bins
+from spark_uplift.bins.features import InputColumn
+from spark_uplift.bins.layout import MISSING_BIN, OTHER_BIN
 
 TYPES = {"number": pa.float64(), "integer": pa.int64(), "string": pa.string()}
 INTEGERS = st.integers(-(2**63), 2**63 - 1)

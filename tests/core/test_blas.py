@@ -2,7 +2,7 @@ import numpy  # noqa: F401  (It loads the library that is limited.)
 import pytest
 from threadpoolctl import threadpool_info, threadpool_limits
 
-from spark_uplift.core.blas import one_blas_thread
+from spark_uplift.numerics.blas import one_blas_thread
 
 
 def threads():

@@ -5,9 +5,9 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from spark_uplift.core.blocks import Block, repacked
-from spark_uplift.core.cells import Target, borrowed_cells, sum_bags, zero_cells
-from spark_uplift.core.partials import drain, merge
+from spark_uplift.bins.blocks import Block, repacked
+from spark_uplift.trees.cells import Target, borrowed_cells, sum_bags, zero_cells
+from spark_uplift.trees.partials import drain, merge
 
 
 def sparse_cells(largest):
@@ -54,13 +54,15 @@ def test_cells_left_dirty_by_an_error_are_not_lent_again():
 def test_fixed_point_sums_are_accurate_at_any_scale(seed, outcome_power, weight_power, n):
     random = np.random.default_rng(seed)
     y, w = random.uniform(-1, 1, n) * 10.0**outcome_power, random.uniform(size=n) * 10.0**weight_power
-    arm, pouch = random.integers(0, 2, n, np.uint8), random.integers(0, 256, n, np.uint8)
+    arm, bucket = random.integers(0, 2, n, np.uint8), random.integers(0, 256, n, np.uint8)
     block = next(
-        repacked([Block(np.zeros((1, n), np.uint8), arm, y, pouch, np.zeros(n, np.uint16), w)], np.array([0]))
+        repacked(
+            [Block(np.zeros((1, n), np.uint8), arm, y, bucket, np.zeros(n, np.uint16), w)], np.array([0])
+        )
     )
     target = Target.bounded(n, 10.0**weight_power, 10.0**outcome_power, 0.0, False)
     sums = target.real(sum_bags(block, target, 2)[:32, 1].sum(axis=0))
-    chosen = (arm == 1) & (pouch < 128)
+    chosen = (arm == 1) & (bucket < 128)
     assert sums[0] == chosen.sum()
     for power, found in enumerate(sums[1:]):
         tolerance = 1e-12 * n * 10.0 ** (weight_power + power * outcome_power)

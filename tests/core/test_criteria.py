@@ -6,10 +6,10 @@ import pandas as pd
 import pytest
 import support
 
-from spark_uplift.core import growing
-from spark_uplift.core.settings import CRITERIA
 from spark_uplift.errors import InputError
-from spark_uplift.training import tree as tree_training
+from spark_uplift.learners import tree as tree_training
+from spark_uplift.settings import CRITERIA
+from spark_uplift.trees import grower as growing
 
 FOR_RATES = ("kl", "ed", "chi2", "ddp", "iddp")
 PLAIN = {"id_col": "id", "control": 0, "adjust": False, "prune": False}

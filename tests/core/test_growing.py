@@ -9,13 +9,17 @@ import support
 from hypothesis import given
 from hypothesis import strategies as st
 
-from spark_uplift.core import gathering, growing, growth, refilling, sweeping
-from spark_uplift.core.criteria import Rules
-from spark_uplift.core.growth import Plan
-from spark_uplift.core.layout import N_BINS
-from spark_uplift.core.settings import CRITERIA
+from spark_uplift.bins.layout import N_BINS
 from spark_uplift.errors import InputError
 from spark_uplift.models.storage import to_bytes
+from spark_uplift.settings import CRITERIA
+from spark_uplift.trees import grower as growing
+from spark_uplift.trees import growth
+from spark_uplift.trees import histograms as sweeping
+from spark_uplift.trees import refill as refilling
+from spark_uplift.trees import subtrees as gathering
+from spark_uplift.trees.criteria import Rules
+from spark_uplift.trees.growth import Plan
 
 OPTIONS = {
     "control": 0,

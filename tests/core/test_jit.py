@@ -10,7 +10,8 @@ import support
 from numba._dispatcher import compute_fingerprint
 from numba.np.numpy_support import as_dtype
 
-from spark_uplift.core import hashing, jit
+from spark_uplift.numerics import hashes as hashing
+from spark_uplift.numerics import jit
 
 LOST_BYTES = 40  # See `jit.kernel`.
 

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 import support
 
-from spark_uplift.core.arms import order_arms
-from spark_uplift.core.settings import BoostingSettings, ForestSettings, TreeSettings
 from spark_uplift.errors import InputError
+from spark_uplift.experiment.arms import order_arms
+from spark_uplift.settings import BoostingSettings, ForestSettings, TreeSettings
 
 SETTINGS = {"tree": TreeSettings, "forest": ForestSettings, "boosting": BoostingSettings}
 BASES = {"tree": {"prune": False}, "forest": {"num_trees": 6}, "boosting": {"num_trees": 6}}

@@ -3,8 +3,8 @@ import oracle
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from spark_uplift.core.layout import LEVEL_SET_BYTES, NODE, NOTHING_RIGHT
-from spark_uplift.core.trees import Ensemble, Trees
+from spark_uplift.bins.layout import LEVEL_SET_BYTES, NODE, NOTHING_RIGHT
+from spark_uplift.trees.routing import Ensemble, Trees
 
 SEEDS = st.integers(0, 2**32)
 

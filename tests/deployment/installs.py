@@ -123,7 +123,7 @@ def test_without_pyspark_or_java_a_model_predicts_and_training_says_what_to_inst
 
 
 def test_the_wheel_runs_the_demo(wheel, tmp_path):
-    templates = {path.name for path in (ROOT / "spark_uplift/display/templates").iterdir()}
+    templates = {path.name for path in (ROOT / "spark_uplift/report/templates").iterdir()}
     assert templates <= {Path(name).name for name in zipfile.ZipFile(wheel).namelist()}
     run_demo(new_environment(tmp_path, f"{wheel}[spark]"), tmp_path)
 

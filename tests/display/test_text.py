@@ -5,9 +5,9 @@ import pandas as pd
 import pytest
 import support
 
-from spark_uplift.core.features import Feature
-from spark_uplift.core.layout import N_BINS
-from spark_uplift.display.text import OutlineNode, describe_bins, tree_html, tree_text
+from spark_uplift.bins.features import Feature
+from spark_uplift.bins.layout import N_BINS
+from spark_uplift.report.tree_text import OutlineNode, describe_bins, tree_html, tree_text
 
 
 def described(kind, cuts, bins, categorical=False, has_nulls=True):

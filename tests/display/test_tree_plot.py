@@ -2,8 +2,8 @@ from itertools import combinations
 
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 
-from spark_uplift.display.text import OutlineNode
-from spark_uplift.display.tree_plot import plot_tree
+from spark_uplift.report.tree_plot import plot_tree
+from spark_uplift.report.tree_text import OutlineNode
 
 
 def full_outline(depth, n_treatments, at=0):

@@ -3,7 +3,7 @@ import pandas as pd
 import pyarrow as pa
 import pytest
 
-from spark_uplift.core.features import InputColumn
+from spark_uplift.bins.features import InputColumn
 from spark_uplift.evaluation.balance import balance_table, follows_treatment
 from spark_uplift.evaluation.sampling import binned
 

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.optimize import linprog
 
-from spark_uplift.evaluation.knapsack import Purse, choose_arms, find_cutoff, list_steps
+from spark_uplift.policy.knapsack import Purse, choose_arms, find_cutoff, list_steps
 
 
 def allocated(nets, costs, budget, ids=None, n_blocks=None):

@@ -8,8 +8,8 @@ from scipy import stats
 from sklearn.metrics import roc_auc_score
 from sklift.metrics import qini_auc_score, uplift_at_k, uplift_auc_score
 
+from spark_uplift.evaluation.delta_method import Confidence
 from spark_uplift.evaluation.score_bins import BIN_SHARE, census, fine_bins, rank_keys, scores_of
-from spark_uplift.evaluation.tallies import Confidence
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
 

@@ -11,10 +11,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from spark_uplift import InputError, UpliftForest
-from spark_uplift.core.features import Binner, Feature, InputColumn
-from spark_uplift.core.trees import Ensemble
-from spark_uplift.models.explaining import explainer_of
+from spark_uplift.bins.features import Binner, Feature, InputColumn
+from spark_uplift.models.contributions import explainer_of
 from spark_uplift.models.shapley import TreeShap
+from spark_uplift.trees.routing import Ensemble
 
 FEATURES = tuple(Feature(f"x{i}", f"x{i}", "integer", i == 0, (0, 1, 2, 3)) for i in range(6))
 BINNER = Binner(tuple(InputColumn(f.name, f.kind, f.categorical) for f in FEATURES), FEATURES)

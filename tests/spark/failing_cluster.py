@@ -12,7 +12,7 @@ from pyspark.sql import SparkSession
 
 from spark_uplift import UpliftForest, datasets
 from spark_uplift.models.storage import to_bytes
-from spark_uplift.spark.cluster import ClusterSource
+from spark_uplift.tables.spark.cluster import ClusterSource
 
 spark = (
     SparkSession.builder.master("local-cluster[2,1,1024]").config("spark.ui.enabled", "false").getOrCreate()

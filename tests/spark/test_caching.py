@@ -8,9 +8,10 @@ import pytest
 from spark_uplift import InputError, UpliftTree, datasets, evaluate
 from spark_uplift.evaluation import snapshot
 from spark_uplift.models.storage import to_bytes
-from spark_uplift.spark import caching, cluster, folders
-from spark_uplift.spark.messages import SCHEMA, collected, from_batches, to_batches
 from spark_uplift.spark.session import plain_errors
+from spark_uplift.tables.spark import cache as caching
+from spark_uplift.tables.spark import cluster, folders
+from spark_uplift.tables.spark.messages import SCHEMA, collected, from_batches, to_batches
 
 TREE = {"feature_cols": ["x1", "x2"], "max_depth": 2, "prune": False}
 

@@ -7,10 +7,11 @@ import pytest
 from pyspark.sql import functions as F
 
 from spark_uplift import InputError, UpliftBoosting, UpliftForest, UpliftTree, datasets, load
-from spark_uplift.core import growing
 from spark_uplift.models.storage import to_bytes
-from spark_uplift.spark import cluster, sampling, session
-from spark_uplift.spark.messages import spread_keys
+from spark_uplift.spark import sampling, session
+from spark_uplift.tables.spark import cluster
+from spark_uplift.tables.spark.messages import spread_keys
+from spark_uplift.trees import grower as growing
 
 FEATURES = ["x1", "x2", "x3", "word"]
 
@@ -64,7 +65,7 @@ def test_merging_on_executors_and_gathering_change_no_bit(spark, rows, monkeypat
     on_driver = fitted(UpliftForest, df, execution="driver", **options)
     monkeypatch.setattr(cluster, "_DRIVER_MERGE_BYTES", 0)
     monkeypatch.setattr(growing, "_SMALL_NODE_ROWS", 500)
-    monkeypatch.setattr("spark_uplift.core.gathering._JOB_BYTES", 40_000)
+    monkeypatch.setattr("spark_uplift.trees.subtrees._JOB_BYTES", 40_000)
     assert fitted(UpliftForest, df, execution="cluster", **options) == on_driver
 
 

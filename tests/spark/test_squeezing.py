@@ -4,12 +4,12 @@ import re
 import numpy as np
 import pytest
 
-from spark_uplift.core.settings import TreeSettings
+from spark_uplift.bins.intake import Intake
+from spark_uplift.settings import TreeSettings
 from spark_uplift.spark.loading import scan
-from spark_uplift.spark.messages import collected
 from spark_uplift.spark.sampling import sample_rows
 from spark_uplift.spark.squeezing import Squeezer
-from spark_uplift.training.intake import Intake
+from spark_uplift.tables.spark.messages import collected
 
 
 def squeezed(df, features):

@@ -19,10 +19,10 @@ from psycopg import sql as composed
 from sqlglot import exp
 
 from spark_uplift import InputError, UpliftTree
+from spark_uplift.bins.features import Binner, Feature, InputColumn
 from spark_uplift.cli.main import main
-from spark_uplift.core.features import Binner, Feature, InputColumn
+from spark_uplift.models.sql.dialects import DIALECTS
 from spark_uplift.spark.scoring import transform
-from spark_uplift.sql.dialects import DIALECTS
 
 LEVELS = (
     "O'Brien",

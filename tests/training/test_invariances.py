@@ -104,7 +104,7 @@ def test_the_outcomes_of_weightless_rows_do_not_matter(kind):
 
 def test_an_outlier_in_one_leaf_costs_the_other_no_digits():
     frame = support.mixed(4000, 8)
-    outlier = np.flatnonzero(support.pouches(frame.id) >= 128)[0]
+    outlier = np.flatnonzero(support.buckets(frame.id) >= 128)[0]
     spoiled = frame.assign(outcome=frame.outcome.mask(frame.index == outlier, 1e9))
     options = {"id_col": "id", "adjust": False, "max_depth": 1, "interval": 0.9}
     one, other = (fit("tree", rows, **options).predict(frame) for rows in (frame, spoiled))

@@ -9,10 +9,10 @@ import support
 from oracle import effect, in_arm, mean
 from scipy import stats
 
-from spark_uplift.core import refilling
-from spark_uplift.core.estimates import t_quantiles
 from spark_uplift.errors import InputError
-from spark_uplift.training import forest as forest_training
+from spark_uplift.learners import forest as forest_training
+from spark_uplift.trees import refill as refilling
+from spark_uplift.trees.estimates import t_quantiles
 
 PLAIN = {"id_col": "id", "control": 0, "adjust": False}
 SMALL = {"max_depth": 3, "min_samples_leaf": 60, "min_samples_arm": 15}
@@ -59,7 +59,7 @@ def test_t_quantiles(level):
 def test_a_leaf_without_an_arm_takes_its_parent_s_effect():
     frame = support.mixed(3000)
     frame["outcome"] += 5 * frame.treatment * (frame.x2 > 0)
-    frame = frame[~((support.pouches(frame.id) >= 128) & (frame.x2 > 0) & (frame.treatment == 1))]
+    frame = frame[~((support.buckets(frame.id) >= 128) & (frame.x2 > 0) & (frame.treatment == 1))]
     model = support.tree(frame, max_depth=1, **PLAIN)
     root, starved = model.outline()[0], model.outline()[2]
     assert starved.rule == "x2 > 0" and starved.rows[1] == 0
@@ -73,7 +73,7 @@ def test_an_arm_without_events_still_has_an_interval():
 
 def test_an_arm_missing_from_the_estimating_half_is_refused():
     frame = support.mixed(400)
-    frame.loc[np.flatnonzero(support.pouches(frame.id) < 128)[0], "treatment"] = 2
+    frame.loc[np.flatnonzero(support.buckets(frame.id) < 128)[0], "treatment"] = 2
     with pytest.raises(InputError, match="Arm '2' has too few units"):
         support.tree(frame, **PLAIN)
 

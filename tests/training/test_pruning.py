@@ -9,8 +9,8 @@ import pytest
 import support
 from oracle import effect, in_arm, mass
 
-from spark_uplift.core import growing
-from spark_uplift.training import tree as tree_training
+from spark_uplift.learners import tree as tree_training
+from spark_uplift.trees import grower as growing
 
 OPTIONS = {"id_col": "id", "control": 0, "adjust": False, "min_samples_leaf": 40, "min_samples_arm": 12}
 
@@ -44,10 +44,10 @@ def held_out_terms(fitted, seen, honest):
     """For a split: its score on the fold, that score's variance, its agreement, and that one's variance."""
     trained = effect(fitted.children[0].rows) - effect(fitted.children[1].rows)
     left, right = (
-        [row._replace(pouch=(row.bag // 4 % 8, row.pouch % 4)) for row in c.rows] for c in seen.children
+        [row._replace(bucket=(row.bag // 4 % 8, row.bucket % 4)) for row in c.rows] for c in seen.children
     )
     cells = [(1, in_arm(left, 1)), (-1, in_arm(left, 0)), (-1, in_arm(right, 1)), (1, in_arm(right, 0))]
-    if any(len({row.pouch for row in rows}) < 2 for _, rows in cells):
+    if any(len({row.bucket for row in rows}) < 2 for _, rows in cells):
         return np.zeros(4)
     found, noise = effect(left) - effect(right), oracle.contrast_variance(*cells)
     size = mass(left) * mass(right) / mass(left + right)
@@ -134,7 +134,7 @@ def test_validation_pruning(monkeypatch, criterion, n_arms):
 @pytest.mark.parametrize("criterion", ["causal", "ed", "cts"])
 def test_the_estimating_half_has_no_say_in_the_splits(criterion):
     frame = support.mixed(4000, binary=True)
-    flipped = frame.assign(outcome=frame.outcome.where(support.pouches(frame.id) < 128, 1 - frame.outcome))
+    flipped = frame.assign(outcome=frame.outcome.where(support.buckets(frame.id) < 128, 1 - frame.outcome))
     one, other = (support.tree(rows, criterion=criterion, **OPTIONS).segments() for rows in (frame, flipped))
     assert len(one) > 1 and list(one.rule) == list(other.rule)
     np.testing.assert_allclose(one.uplift, -other.uplift, atol=1e-12)

@@ -25,7 +25,7 @@ def run(args: Namespace) -> dict[str, Any]:
     prices = prices_of(args)
     spark = start_spark(args)
     from spark_uplift.cli.tables import check_output, write_output
-    from spark_uplift.evaluation.allocating import allocate, totals_by_action
+    from spark_uplift.policy.allocation import allocate, totals_by_action
 
     check_output(spark, args, holds_input=True)
     scored = read_scored(args, list(prices.values()))

@@ -17,7 +17,7 @@ OPTIONS = [*_OWN, *INPUT, *SPARK]
 def run(args: Namespace) -> dict[str, Any]:
     spark = start_spark(args)
     from spark_uplift.cli.tables import read_input
-    from spark_uplift.evaluation.checking import check_experiment
+    from spark_uplift.evaluation.check import check_experiment
 
     check = check_experiment(read_input(spark, args), **values_of(args, *(option.name for option in _OWN)))
     print(check)

@@ -6,7 +6,7 @@ from typing import Any
 from spark_uplift.cli.local_files import check_text_output, write_text
 from spark_uplift.cli.options import OVERWRITE, SPARK, Option, setting_options
 from spark_uplift.cli.session import start_spark
-from spark_uplift.display.findings import profit_sentence
+from spark_uplift.report.findings import profit_sentence
 
 OPTIONS = [
     Option("n", int, "The number of rows to train on. Half as many more are held out.", 200_000),
@@ -29,7 +29,7 @@ def run(args: Namespace) -> dict[str, Any]:
 
     from spark_uplift.datasets import athey_imbens
     from spark_uplift.estimators import UpliftTree
-    from spark_uplift.evaluation.evaluating import evaluate
+    from spark_uplift.evaluation.evaluate import evaluate
 
     print(
         f"Simulating a randomized experiment of {args.n:,} rows in Spark. Of 10 features, only x1 and x2\n"

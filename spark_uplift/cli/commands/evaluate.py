@@ -45,7 +45,7 @@ def run(args: Namespace) -> dict[str, Any]:
         check_text_output(args.output, args)
     prices = prices_of(args)
     scored = read_scored(args, [*prices.values(), args.compare_col])
-    from spark_uplift.evaluation.evaluating import evaluate
+    from spark_uplift.evaluation.evaluate import evaluate
 
     result = evaluate(scored, **values_of(args, "score_col", *(option.name for option in _OWN)), **prices)
     print(result)

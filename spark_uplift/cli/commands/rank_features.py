@@ -34,7 +34,7 @@ OPTIONS = [
 
 
 def run(args: Namespace) -> dict[str, Any]:
-    from spark_uplift.evaluation.ranking import checked_method, rank_features
+    from spark_uplift.evaluation.ranking.features import checked_method, rank_features
 
     forest_options = values_of(args, *(option.name for option in _FOREST))
     # A config file's shared keys are meant for train. The filters have no use for these two.

@@ -6,8 +6,8 @@ from typing import Any
 from spark_uplift.cli.options import INPUT, MODEL, OUTPUT, SPARK, Option, setting_options
 from spark_uplift.cli.saved_models import open_model
 from spark_uplift.cli.session import start_spark
-from spark_uplift.core.settings import checked_setting
 from spark_uplift.errors import find_name
+from spark_uplift.settings import checked_setting
 
 OPTIONS = [
     MODEL,

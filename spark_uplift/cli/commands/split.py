@@ -31,9 +31,9 @@ def run(args: Namespace) -> dict[str, Any]:
     except InputError:
         raise InputError(_NOT_SEPARATE) from None
     spark = start_spark(args)
-    from spark_uplift.cli.sources.location import Location
     from spark_uplift.cli.tables import check_output, is_same_place, read_input, write_output
-    from spark_uplift.evaluation.splitting import train_test_split
+    from spark_uplift.experiment.split import train_test_split
+    from spark_uplift.tables.stores.location import Location
 
     if is_same_place(spark, Location.of(args, "output"), Location.of(for_test, "output")):
         raise InputError(_NOT_SEPARATE)

@@ -17,8 +17,8 @@ from spark_uplift.cli.options import (
     values_of,
 )
 from spark_uplift.cli.session import start_spark
-from spark_uplift.core.settings import PARAMETERS, BoostingSettings, ForestSettings, Settings, TreeSettings
 from spark_uplift.errors import InputError, listing
+from spark_uplift.settings import PARAMETERS, BoostingSettings, ForestSettings, Settings, TreeSettings
 
 _SETTINGS: dict[str, type[Settings]] = {
     "tree": TreeSettings,
@@ -52,8 +52,8 @@ def run(args: Namespace) -> dict[str, Any]:
     refuse_overlap(args.output, args)
     spark = start_spark(args)
     from spark_uplift import estimators
-    from spark_uplift.cli.sources.paths import exists
     from spark_uplift.cli.tables import read_input
+    from spark_uplift.tables.stores.paths import exists
 
     if exists(spark, args.output):
         refuse_existing(args.output, args)

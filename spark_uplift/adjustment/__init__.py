@@ -1,0 +1,1 @@
+"""Cross-fitted baselines and propensities, which make any experiment a clean and quiet one."""

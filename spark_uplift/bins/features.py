@@ -1,0 +1,153 @@
+"""Features as a model knows them, and turning their values into bins."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from spark_uplift.bins.layout import MISSING_BIN, N_BINS, OTHER_BIN
+from spark_uplift.errors import InputError
+from spark_uplift.numerics.jit import kernel
+
+KINDS = ("number", "integer", "boolean", "date", "timestamp", "string", "array")
+_TILE_ROWS = 256
+_NUMERIC_KINDS = {"number", "integer", "boolean"}
+
+
+@dataclass(frozen=True)
+class InputColumn:
+    """A column of features. Dates arrive as days, and timestamps as microseconds, since 1970 in UTC."""
+
+    name: str
+    kind: str
+    categorical: bool = False
+    width: int = 1  # The number of features in an array.
+
+    @property
+    def feature_names(self) -> list[str]:
+        return [f"{self.name}[{i}]" for i in range(self.width)] if self.kind == "array" else [self.name]
+
+    def require_kind(self, found: str) -> None:
+        if found != self.kind and not {found, self.kind} <= _NUMERIC_KINDS:
+            raise InputError(
+                f"Column {self.name!r} holds {found} values, but the model was trained on {self.kind} "
+                "values. Cast it to the type that it had in training."
+            )
+
+    def unpack(self, values: pa.Array) -> list[pa.Array]:
+        """One Arrow array for each feature: strings, int64 or float64."""
+        if self.kind == "string":
+            return [values.cast(pa.string())]
+        if self.kind != "array":
+            return [values.cast(pa.float64() if pa.types.is_floating(values.type) else pa.int64())]
+        lengths = pc.list_value_length(values).drop_null().to_numpy()
+        if (lengths != self.width).any():
+            raise InputError(
+                f"Column {self.name!r} has a row of {lengths[lengths != self.width][0]} values, but the "
+                f"model was trained on rows of {self.width}. Give every row that many."
+            )
+        present = values.flatten().cast(pa.float64()).to_numpy(zero_copy_only=False)
+        matrix = np.full((self.width, len(values)), np.nan)
+        matrix[:, values.is_valid().to_numpy(zero_copy_only=False)] = present.reshape(-1, self.width).T
+        return [pa.array(row) for row in matrix]
+
+
+@kernel
+def _search_tiles(
+    values: np.ndarray, cuts: np.ndarray, n_levels: int, bins: np.ndarray, room: np.ndarray
+) -> None:
+    # Within a tile, rows equal to the first take its bin unsearched, and the others descend the binary
+    # search together, a level at a time and with no branch.
+    rows, below = room[0], room[1]
+    for start in range(0, len(values), len(rows)):
+        tile, out = values[start : start + len(rows)], bins[start : start + len(rows)]
+        rows[0], n = 0, np.uint64(1)
+        for i in range(1, len(tile)):
+            rows[n] = i
+            n += np.uint64(tile[i] != tile[0])
+        below[:n] = 0
+        for level in range(n_levels - 1, -1, -1):
+            step, middles = np.uint64(1 << level), cuts[(1 << level) - 1 :]
+            for j in range(n):
+                below[j] += step * np.uint64(middles[below[j]] < tile[rows[j]])
+        out[:] = below[0] + 1
+        for j in range(n):
+            out[rows[j]] = (below[j] + np.uint64(1)) * np.uint64(tile[rows[j]] == tile[rows[j]])
+
+
+@dataclass(frozen=True)
+class Feature:
+    """An ordered feature puts x in bin j + 1 or lower when x <= cuts[j]. A categorical one has its
+    levels in `cuts`, from bin 2 on."""
+
+    name: str
+    column: str
+    kind: str
+    categorical: bool
+    cuts: tuple[Any, ...]
+    has_nulls: bool = False  # Whether the sample that set the cuts had any.
+    element: int | None = None  # Its position in an array column.
+
+    @property
+    def n_bins(self) -> int:
+        return len(self.cuts) + 2
+
+    @cached_property
+    def _float_cuts(self) -> np.ndarray:
+        return np.array([*self.cuts, *[np.inf] * (N_BINS - len(self.cuts))], np.float64)
+
+    @cached_property
+    def _integer_cuts(self) -> np.ndarray:
+        return np.array([*self.cuts, *[2**63 - 1] * (N_BINS - len(self.cuts))], np.int64)
+
+    def _search(self, values: np.ndarray, cuts: np.ndarray, bins: np.ndarray) -> None:
+        _search_tiles(values, cuts, len(self.cuts).bit_length(), bins, np.empty((2, _TILE_ROWS), np.uint16))
+
+    def write_bins(self, values: pa.Array, bins: np.ndarray) -> None:
+        exact = pa.types.is_integer(values.type) and self.kind not in ("number", "array")
+        if self.categorical:
+            levels = pa.array(self.cuts, pa.string() if self.kind == "string" else None)
+            if self.kind != "string" and not exact:
+                values = pc.add(values.cast(pa.float64(), safe=False), 0.0)  # Adding makes -0.0 into 0.0.
+            position = pc.index_in(values, value_set=levels.cast(values.type, safe=False))
+            bins[:] = position.fill_null(-1).to_numpy() + OTHER_BIN + 1
+            bins[values.is_null(nan_is_null=True).to_numpy(zero_copy_only=False)] = MISSING_BIN
+        elif exact:  # Integers above 2**53 would collide as floats.
+            self._search(values.fill_null(0).to_numpy(), self._integer_cuts, bins)
+            if values.null_count:
+                bins[values.is_null().to_numpy(zero_copy_only=False)] = MISSING_BIN
+        else:
+            numbers = values.cast(pa.float64(), safe=False)
+            self._search(
+                (numbers.fill_null(np.nan) if values.null_count else numbers).to_numpy(),
+                self._float_cuts,
+                bins,
+            )
+
+
+def feature_values(columns: Sequence[InputColumn], arrays: Sequence[pa.Array]) -> Iterator[pa.Array]:
+    for column, array in zip(columns, arrays, strict=True):
+        array = array.combine_chunks() if isinstance(array, pa.ChunkedArray) else array
+        yield from [array] if isinstance(array, np.ndarray) else column.unpack(array)
+
+
+@dataclass(frozen=True)
+class Binner:
+    columns: tuple[InputColumn, ...]
+    features: tuple[Feature, ...]
+
+    def bin(self, arrays: Sequence[Any]) -> np.ndarray:
+        """Bins of shape [feature, row], from an Arrow array for each column, or a numpy array of its bins."""
+        bins = np.empty((len(self.features), len(arrays[0])), np.uint8)
+        for feature, values, out in zip(
+            self.features, feature_values(self.columns, arrays), bins, strict=True
+        ):
+            if isinstance(values, np.ndarray):
+                out[:] = values
+            else:
+                feature.write_bins(values, out)
+        return bins

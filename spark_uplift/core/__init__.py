@@ -1,1 +1,0 @@
-"""Binning, growing and estimating on numpy arrays. Nothing here imports pyspark."""

@@ -1,0 +1,195 @@
+"""The pass that turns rows into the sums behind every figure of an evaluation. It needs no Spark.
+
+A block has `arm` (0 is the control) and `outcome`, and any of:
+
+    weight, propensity   as the user gave them, or as the adjustment estimated them
+    baseline             the outcome that the features predict, which is subtracted
+    group                a hash of the id, below N_GROUPS
+    money, value         the outcome's worth less what the row's arm cost; the worth of one unit
+    score, rival, yield  rankings, as rank keys; `yield` is net gain per unit of cost
+    policy, segment      small integers; policy 0 is to treat
+    <name>_offer         the treatment that a ranking or the policy would give; 0 or absent is "any"
+    spend, truth         the expected cost of the yield's offer; the true effect of the score's
+"""
+
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from spark_uplift.evaluation.delta_method import N_GROUPS, products, sums_by, tally
+from spark_uplift.evaluation.passes import Block, Rows, Summary
+from spark_uplift.evaluation.score_bins import Bins, census, coarse_firsts, fine_bins, rank_keys, scores_of
+
+RANKINGS = ("score", "rival", "yield")
+MAX_SEGMENTS = 8
+
+
+def prepare(block: Block) -> Block:
+    return {name: rank_keys(values) if name in RANKINGS else values for name, values in block.items()}
+
+
+@dataclass(frozen=True)
+class Survey:
+    """What must be known of all rows before any can be counted."""
+
+    names: frozenset[str]
+    rows: np.ndarray  # By arm, like the next four.
+    events: np.ndarray
+    plain_means: np.ndarray
+    weight: np.ndarray
+    effective_rows: np.ndarray  # As many rows of equal weight would be as precise (Kish).
+    n_units: int
+    centre: float  # Taken off a continuous outcome, so that a large mean costs no precision.
+    money_centre: float
+    baseline: float
+    worth: float  # The mean of value times baseline.
+    binary: bool
+
+    @property
+    def shares(self) -> np.ndarray:
+        return self.weight / self.weight.sum()
+
+
+def _survey(block: Block, n_arms: int) -> Summary:
+    arm, outcome = block["arm"].astype(np.intp), block["outcome"]
+    weight = block.get("weight", np.ones(len(arm)))
+    balanced = weight / block["propensity"] if "propensity" in block else weight
+    averaged: Block = {name: block[name] for name in ("outcome", "money", "baseline") if name in block}
+    if "baseline" in block and "value" in block:
+        averaged["worth"] = block["value"] * block["baseline"]
+    return {
+        "rows": np.bincount(arm, minlength=n_arms),
+        "events": np.bincount(arm[outcome != 0], minlength=n_arms),
+        "outcomes": np.bincount(arm, outcome, n_arms),
+        "weight": np.bincount(arm, weight, n_arms),
+        "balanced": np.stack([np.bincount(arm, power, n_arms) for power in (balanced, balanced**2)]),
+        "groups": np.bincount(block.get("group", [0]), minlength=N_GROUPS),
+        "names": dict.fromkeys(block, 0),
+        "census": {name: census(block, name) for name in RANKINGS if name in block},
+        "sums": {name: (weight * values).sum() for name, values in averaged.items()},
+    }
+
+
+def _read_survey(found: Summary, binary: bool) -> Survey:
+    means = {name: float(total / found["weight"].sum()) for name, total in found["sums"].items()}
+    return Survey(
+        names=frozenset(found["names"]),
+        rows=found["rows"],
+        events=found["events"],
+        plain_means=found["outcomes"] / found["rows"],
+        weight=found["weight"],
+        effective_rows=found["balanced"][0] ** 2 / found["balanced"][1],
+        n_units=int(np.count_nonzero(found["groups"]))
+        if "group" in found["names"]
+        else int(found["rows"].sum()),
+        centre=0.0 if binary else means["outcome"],
+        money_centre=means.get("money", 0.0),
+        baseline=means.get("baseline", 0.0),
+        worth=means.get("worth", 0.0),
+        binary=binary,
+    )
+
+
+@dataclass(frozen=True)
+class Ranking:
+    fine: Bins
+    firsts: np.ndarray  # The fine bins with which the coarse ones begin.
+
+    def coarse_of_fine(self) -> np.ndarray:
+        return np.repeat(
+            np.arange(len(self.firsts), dtype=np.uint32), np.diff(self.firsts, append=len(self.fine.rows))
+        )
+
+
+class _Weighed:
+    """A block's weights and outcomes, as every tally uses them."""
+
+    def __init__(self, block: Block, survey: Survey) -> None:
+        self.block, self.arm, self.shares = block, block["arm"], survey.shares
+        self.weight = block.get("weight", np.ones(len(self.arm)))
+        # Stabilised inverse propensity weights: 1 where every row has the same chance of each arm.
+        self.balanced = self.weight
+        if "propensity" in block:
+            self.balanced = self.weight * self.shares[self.arm] / block["propensity"]
+        self.outcome = block["outcome"] - np.float64(survey.centre)
+        self.money = block.get("money", np.zeros(1)) - np.float64(survey.money_centre)
+        if "baseline" in block:
+            self.outcome = self.outcome - (block["baseline"] - survey.baseline)
+            self.money = self.money - (block.get("value", 0.0) * block["baseline"] - survey.worth)
+
+    def terms(self, name: str, outcome: np.ndarray) -> np.ndarray:
+        """The five terms of curves.py. Rows that received the offer stand for all treated rows."""
+        terms = np.empty((5, len(self.arm)))
+        terms[0] = self.weight
+        np.multiply(self.balanced, self.arm > 0, out=terms[1])
+        np.multiply(self.balanced, self.arm == 0, out=terms[3])
+        if (offer := self.block.get(f"{name}_offer")) is not None:
+            scale = (1 - self.shares[0]) / self.shares[self.arm]
+            terms[1] *= np.where(offer == 0, 1, scale * (offer == self.arm))
+        np.multiply(terms[1], outcome, out=terms[2])
+        np.multiply(terms[3], outcome, out=terms[4])
+        return terms
+
+
+def _count_rankings(rows: _Weighed, rankings: dict[str, Ranking]) -> Summary:
+    block, group = rows.block, rows.block.get("group")
+    found: Summary = {}
+    cells = {}
+    for name, ranking in rankings.items():
+        terms = rows.terms(name, rows.money if name == "yield" else rows.outcome)
+        fine, n_fine, n_coarse = ranking.fine.index(block[name]), len(ranking.fine.rows), len(ranking.firsts)
+        coarse = ranking.coarse_of_fine()[fine]
+        cells[name] = coarse, terms
+        found[name] = {"coarse": tally(coarse, n_coarse, terms, group), "fine": sums_by(fine, n_fine, terms)}
+        if name == "yield":
+            found[name]["spend"] = sums_by(fine, n_fine, [rows.weight, rows.weight * block["spend"]])
+        if name == "score":
+            scores = scores_of(block[name])
+            sides = terms[1::2] > 0
+            # Treated and control rows, the events of each, and the weighted score.
+            described = np.vstack([sides, sides & (block["outcome"] != 0), rows.weight * scores])
+            found["described"] = sums_by(coarse, n_coarse, described)
+            if ranking.fine.pooled.any():
+                found["sizes"] = sums_by(fine, n_fine, np.abs(terms[2::2]))
+                found["outcome"] = {"highest": np.abs(rows.outcome).max()}
+            if "segment" in block:
+                found["segments"] = tally(block["segment"], MAX_SEGMENTS, terms, group)
+                found["segments_described"] = sums_by(block["segment"], MAX_SEGMENTS, described)
+            if "truth" in block:
+                error = scores - block["truth"]
+                found["error"] = np.array([(rows.weight * error).sum(), (rows.weight * error**2).sum()])
+    if "rival" in rankings and group is None:
+        (ours, our_terms), (theirs, their_terms) = cells["score"], cells["rival"]
+        n_ours, n_theirs = len(rankings["score"].firsts), len(rankings["rival"].firsts)
+        found["crossed"] = products(ours * n_theirs + theirs, n_ours * n_theirs, our_terms, their_terms)
+    return found
+
+
+def _count(block: Block, survey: Survey, rankings: dict[str, Ranking]) -> Summary:
+    rows, group = _Weighed(block, survey), block.get("group")
+    found = _count_rankings(rows, rankings)
+    for name in ("outcome", "money"):
+        if name in block:
+            outcome = getattr(rows, name)
+            by_arm = np.stack([rows.balanced, rows.balanced * outcome])
+            found["arms", name] = tally(rows.arm, len(survey.rows), by_arm, group)
+            if "policy" in block:
+                found["policy", name] = tally(block["policy"], 2, rows.terms("policy", outcome), group)
+    return found
+
+
+@dataclass(frozen=True)
+class Counts:
+    survey: Survey
+    rankings: dict[str, Ranking]
+    found: Summary
+
+
+def count(rows: Rows, n_arms: int, binary: bool) -> Counts:
+    found = rows.summarise(partial(_survey, n_arms=n_arms))
+    survey, rankings = _read_survey(found, binary), {}
+    for name, first_census in found["census"].items():
+        fine = fine_bins(rows, name, first_census)
+        rankings[name] = Ranking(fine, coarse_firsts(fine, int(survey.rows.min())))
+    return Counts(survey, rankings, rows.summarise(partial(_count, survey=survey, rankings=rankings)))

@@ -1,0 +1,130 @@
+"""Sums by bin, and intervals for any smooth function of them by the delta method.
+
+A statistic is written once, as a function of a (..., bins, terms) array of sums that does not change
+when all the sums are scaled. Its gradient comes from a complex step, which is exact to rounding. A
+row's influence is the gradient times the row's terms, and the variance is the sum of squared influences,
+taken over groups of ids where rows are not independent.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from spark_uplift.evaluation.passes import Summary
+from spark_uplift.numerics.jit import kernel
+from spark_uplift.trees.estimates import t_quantiles
+
+N_GROUPS = 512
+_STEP = 1e-40
+
+Statistics = Callable[[np.ndarray], dict[str, np.ndarray]]
+
+
+class Estimate(NamedTuple):
+    """A figure and the ends of its interval."""
+
+    value: float
+    lower: float
+    upper: float
+
+
+@kernel
+def _add_products(cell: np.ndarray, left: np.ndarray, right: np.ndarray, out: np.ndarray) -> None:
+    for row in range(len(cell)):
+        for i in range(len(left)):
+            factor = left[i, row]
+            for j in range(len(right)):
+                out[cell[row], i, j] += factor * right[j, row]
+
+
+def products(cell: np.ndarray, n_cells: int, left: np.ndarray, right: np.ndarray) -> np.ndarray:
+    """Sums by cell of the products of two (terms, rows) arrays: (cells, terms, terms)."""
+    out = np.zeros((n_cells, len(left), len(right)))
+    _add_products(cell.astype(np.uint32, copy=False), left, right, out)
+    return out
+
+
+@kernel
+def _add_terms(cell: np.ndarray, terms: np.ndarray, out: np.ndarray) -> None:
+    for row in range(len(cell)):
+        for i in range(len(terms)):
+            out[cell[row], i] += terms[i, row]
+
+
+def sums_by(cell: np.ndarray, n_cells: int, terms: np.ndarray | list[np.ndarray]) -> np.ndarray:
+    """Sums by cell of a (terms, rows) array: (cells, terms)."""
+    out = np.zeros((n_cells, len(terms)))
+    _add_terms(cell.astype(np.uint32, copy=False), np.ascontiguousarray(terms, np.float64), out)
+    return out
+
+
+def tally(cell: np.ndarray, n_cells: int, terms: np.ndarray, group: np.ndarray | None) -> Summary:
+    """The sums of `terms` by cell, and what their variance needs."""
+    if group is None:
+        return {"sums": sums_by(cell, n_cells, terms), "products": products(cell, n_cells, terms, terms)}
+    by_group = sums_by(group.astype(np.uint32) * np.uint32(n_cells) + cell, N_GROUPS * n_cells, terms)
+    by_group = by_group.reshape(N_GROUPS, n_cells, len(terms))
+    return {"sums": by_group.sum(axis=0), "by_group": by_group}
+
+
+@dataclass(frozen=True)
+class Figure:
+    """A statistic, scalar or vector, with its gradient: (cells, terms, *value.shape)."""
+
+    value: np.ndarray
+    gradient: np.ndarray
+    tally: Summary
+    unseen: np.ndarray | float = 0.0  # Variance that the rows are too few to show.
+
+    def group_influence(self) -> np.ndarray:
+        return np.tensordot(self.tally["by_group"], self.gradient, 2)
+
+    def variance(self) -> np.ndarray:
+        if "by_group" in self.tally:
+            return np.square(self.group_influence()).sum(axis=0) + self.unseen
+        weighted = np.einsum("cij,cj...->ci...", self.tally["products"], self.gradient)
+        return np.maximum((weighted * self.gradient).sum(axis=(0, 1)), 0) + self.unseen
+
+
+def figures(statistics: Statistics, tally: Summary, fine: np.ndarray | None = None) -> dict[str, Figure]:
+    """Each statistic and its gradient. Values come from the `fine` sums, where there are such."""
+    sums = tally["sums"]
+    values = statistics(sums if fine is None else fine)
+    stepped = statistics(sums + 1j * _STEP * np.eye(sums.size).reshape(-1, *sums.shape))
+    return {
+        name: Figure(value, stepped[name].imag.reshape(*sums.shape, *np.shape(value)) / _STEP, tally)
+        for name, value in values.items()
+    }
+
+
+def variance_of_difference(first: Figure, second: Figure, crossed: np.ndarray | None) -> np.ndarray:
+    """For scalars from the same rows. `crossed` holds their terms' products by pair of cells."""
+    if crossed is None:
+        return np.square(first.group_influence() - second.group_influence()).sum()
+    crossed = crossed.reshape(len(first.gradient), len(second.gradient), *crossed.shape[1:])
+    covariance = np.einsum("ai,abij,bj->", first.gradient, crossed, second.gradient)
+    return np.maximum(first.variance() + second.variance() - 2 * covariance, 0)
+
+
+@dataclass(frozen=True)
+class Confidence:
+    """How to turn variances into intervals."""
+
+    level: float
+    n_units: int  # Independent rows, or groups of ids.
+
+    def margin(self, variance: np.ndarray, n_tests: int = 1) -> np.ndarray:
+        """Half an interval's width, with Bonferroni's correction where several are read at once."""
+        freedom = max(self.n_units - 2, 1)
+        critical = t_quantiles(1 - (1 - self.level) / n_tests, np.array([freedom], float))[0]
+        return critical * np.sqrt(variance * self.n_units / freedom)
+
+    def estimate(self, value: np.ndarray, variance: np.ndarray) -> Estimate:
+        margin = self.margin(variance)
+        return Estimate(float(value), float(value - margin), float(value + margin))
+
+    def columns(self, name: str, figure: Figure, shift: float = 0.0) -> dict[str, np.ndarray]:
+        value, margin = figure.value + shift, self.margin(figure.variance())
+        return {name: value, f"{name}_lower": value - margin, f"{name}_upper": value + margin}

@@ -1,0 +1,1 @@
+"""Ranking features by how much the effect varies with them."""

@@ -1,0 +1,1 @@
+"""From binned rows to a fitted tree, forest or boosting model."""

@@ -1,0 +1,1 @@
+"""Fitting UpliftBoosting: candidates on each shard, and then their blend."""

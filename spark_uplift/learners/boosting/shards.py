@@ -1,0 +1,148 @@
+"""Fitting UpliftBoosting.
+
+Boosting makes hundreds of small steps, each far cheaper than a Spark job. So the rows are dealt into
+shards that fit a task, each shard is boosted where it lands, and the models are averaged and then blended.
+The shards depend on the rows alone, so the model does not depend on where they are boosted.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from spark_uplift.adjustment.stage import Adjustment, adjust
+from spark_uplift.bins.blocks import Block
+from spark_uplift.bins.cuts import BinProfile
+from spark_uplift.bins.features import Feature
+from spark_uplift.bins.intake import Intake
+from spark_uplift.bins.layout import N_SHARD_KEYS, WEIGHT
+from spark_uplift.booster.backfit import constant_ensemble
+from spark_uplift.booster.rounds import Layout, bin_counts, fold_of_bags
+from spark_uplift.booster.terms import Terms
+from spark_uplift.errors import InputError
+from spark_uplift.learners.boosting.blend import blend
+from spark_uplift.learners.boosting.candidates import APART, Candidates, fit_candidates
+from spark_uplift.learners.boosting.problem import FEW_FOLDS, MANY_FOLDS, Problem
+from spark_uplift.learners.common import describe_training, weighted_shares
+from spark_uplift.models.boosting import BoostingModel
+from spark_uplift.numerics.blas import one_blas_thread
+from spark_uplift.numerics.threads import N_CORES
+from spark_uplift.settings import BoostingSettings
+from spark_uplift.trees.estimates import arm_means
+from spark_uplift.trees.routing import Ensemble
+from spark_uplift.trees.source import Census, Source
+
+_SHARD_BYTES = 512 << 20
+_MOST_TREE_SHARDS = 32  # More trees would add size and time, and remove none of the bias that is left.
+_THOROUGH_VALUES = 6_000_000
+_BLENDING_VALUES = 40_000_000
+
+
+@dataclass(frozen=True)
+class _ShardJob:
+    shard: int
+    problem: Problem
+    features: tuple[Feature, ...]
+    profile: BinProfile
+    n_workers: int
+
+    def select(self, block: Block) -> Block:
+        n_shards = self.problem.n_shards
+        return block.in_shard_keys(
+            N_SHARD_KEYS * self.shard // n_shards, N_SHARD_KEYS * (self.shard + 1) // n_shards
+        )
+
+    @one_blas_thread()
+    def run(self, blocks: list[Block]) -> Candidates:
+        rows = Block.join(blocks)
+        blocks.clear()
+        rows = rows.in_canonical_order()
+        layout = Layout.of(rows, self.features, self.profile, self.n_workers)
+        problem = self.problem._replace(grows_trees=self.shard < _MOST_TREE_SHARDS)
+        factor = max(problem.n_shards / _MOST_TREE_SHARDS, 1)  # So that the mean over all shards is whole.
+        return {
+            stage: [model.with_trees_scaled(factor) for model in models]
+            for stage, models in fit_candidates(rows, layout, problem, self.shard).items()
+        }
+
+
+def _pose(
+    settings: BoostingSettings, census: Census, arms: Sequence[str], n_features: int, adjustment: Adjustment
+) -> Problem:
+    # While it is boosted, a row is held several times, beside scores for each arm and working values.
+    # Wide rows also have curves and gathered copies to pay for.
+    row_bytes = max(5 * n_features + 90, 8 * n_features) + 64 * census.n_arms
+    n_shards = -(-census.n_rows * row_bytes // _SHARD_BYTES)
+    n_shards += n_shards % 2 if n_shards > 1 else 0
+    small = census.n_rows * (n_features + 4 * census.n_arms) < _THOROUGH_VALUES and n_shards == 1
+    n_folds = FEW_FOLDS if small else MANY_FOLDS
+    weights = census.bag_sums[..., WEIGHT].reshape(n_folds, -1, census.n_arms).sum(axis=1)  # [fold, arm]
+    for arm in np.flatnonzero(np.count_nonzero(weights, axis=0) < 2).tolist():
+        raise InputError(
+            f"Arm {arms[arm]!r} has too few units to hold any out. Leave that arm out, or bring more units."
+        )
+    # Units may differ greatly in size, so hold out the folds that are nearest their due.
+    shares = weights.sum(axis=1) / weights.sum()
+    filled = [int(fold) for fold in np.argsort(np.abs(shares - 1 / n_folds), kind="stable") if shares[fold]]
+    folds = sorted(filled if small else filled[: 2 if n_shards == 1 else 1])
+    level = adjustment.centre
+    if not adjustment.baselines:
+        level += float(arm_means(census.target.real(census.bag_sums.sum(axis=(0, 1)))))
+    return Problem(
+        settings, weighted_shares(census), level, adjustment.link, adjustment.scale, n_shards, n_folds, folds
+    )
+
+
+def _averaged(shards: list[Candidates]) -> Candidates:
+    """A shard that ran the other scale adds nothing to this one, but one with no arms apart has no say."""
+    averaged = {}
+    for stage in sorted(set().union(*shards)):
+        found = [shard[stage] for shard in shards if stage in shard]
+        share = 1 / len(found if stage == APART else shards)
+        averaged[stage] = [Terms.total(models, share) for models in zip(*found, strict=True)]
+    return averaged
+
+
+def _held_out(problem: Problem, n_shard_keys: int, block: Block) -> Block:
+    held_out = np.isin(fold_of_bags(problem.n_folds), problem.folds)
+    return block.take(np.flatnonzero(held_out.take(block.bag) & (block.shard_key < n_shard_keys)))
+
+
+def fit_boosting(source: Source, intake: Intake, settings: BoostingSettings) -> BoostingModel:
+    source, adjustment = adjust(source, intake, settings)
+    census, features = source.census, intake.binner.features
+    problem = _pose(settings, census, intake.facts.arms, len(features), adjustment)
+    n_workers = 1 if source.remote or problem.n_shards > 1 else N_CORES
+    jobs = [
+        _ShardJob(shard, problem, features, source.profile, n_workers) for shard in range(problem.n_shards)
+    ]
+    candidates = _averaged(source.gather(jobs, "boosting"))
+
+    n_values = census.n_rows * len(problem.folds) / problem.n_folds * (len(features) + 4 * census.n_arms)
+    select = partial(
+        _held_out, problem, int(min(N_SHARD_KEYS * _BLENDING_VALUES / n_values + 1, N_SHARD_KEYS))
+    )
+    held_out = source.collect(select, "blending").in_canonical_order()
+    weights, counts = blend(candidates, held_out, problem), bin_counts(held_out)
+    apart_share = weights.get(APART, 0.0)
+    weights[APART] = float(apart_share > 0)  # Its share applies after the link.
+
+    parts = [Terms.mean(models) for models in candidates.values()]
+
+    def on_scale(scale: str) -> Ensemble:
+        return Terms.total(parts, [weights[stage] * (stage.scale == scale) for stage in candidates]).ensemble(
+            features, counts
+        )
+
+    baselines = adjustment.baselines or [constant_ensemble(np.array([problem.level]))]
+    return BoostingModel(
+        intake.binner,
+        describe_training(settings, intake, census, adjustment.notes),
+        problem.link,
+        Ensemble.join(baselines, 1).scaled(1 / len(baselines)),
+        on_scale("absolute"),
+        on_scale("relative"),
+        on_scale("apart"),
+        apart_share,
+    )

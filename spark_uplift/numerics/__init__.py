@@ -1,0 +1,1 @@
+"""Compiling kernels, hashing, threads and the few statistics that every stage uses."""

@@ -1,0 +1,1 @@
+"""Prices, and choosing an action for each row within a budget."""

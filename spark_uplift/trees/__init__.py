@@ -1,0 +1,1 @@
+"""The one grower: estimands, histograms, criteria and splits, and routing rows through trees."""

@@ -1,0 +1,289 @@
+"""What a split gains. Each criterion is one function of the sums of a node and of its two children.
+
+`left`, `right` and `node` are `[arm, channel]` in real units. docs/methods.md derives the formulas.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from spark_uplift.bins.layout import ROWS, SQUARES, SUM, WEIGHT
+from spark_uplift.numerics.jit import inline, kernel
+
+# The first nine are in the order of settings.CRITERIA. The last three are boosting's own.
+CAUSAL, KL, ED, CHI2, CTS, DDP, IDDP, IT, CIT, REGRESSION, CONTRAST, BALANCE = range(12)
+FOR_BINARY_OUTCOMES = (KL, ED, CHI2, DDP, IDDP)
+
+FREE_LEVELS = 4  # Sorting this many levels gains no more by chance than an ordered feature does.
+_TINY = 1e-300
+
+
+class Rules(NamedTuple):
+    """A criterion and its limits. The types are fixed, so that the kernels compile once."""
+
+    criterion: int
+    min_leaf: int
+    min_arm: int
+    shares: np.ndarray  # Each arm's share of the whole experiment.
+    min_gain: float = 0.0
+    variance_penalty: float = 0.0  # causal: 1 + structure rows / estimation rows if honest, else 0.
+    normalize: bool = True
+    control_emphasis: float = 1.0
+    shrinkage: float = 0.0  # cts: the parent's weight in rows. Boosting: the ridge, in weight.
+    noise: float = 0.0  # Boosting: the gain that one fitted parameter makes by chance.
+
+
+@inline
+def total(sums: np.ndarray, channel: int) -> float:
+    value = 0.0
+    for arm in range(len(sums)):
+        value += sums[arm, channel]
+    return value
+
+
+@inline
+def mean(sums: np.ndarray, arm: int) -> float:
+    return sums[arm, SUM] / sums[arm, WEIGHT]
+
+
+@inline
+def _effect(sums: np.ndarray, arm: int) -> float:
+    return mean(sums, arm) - mean(sums, 0)
+
+
+@inline
+def _variance(sums: np.ndarray, arm: int) -> float:
+    """Of one row, dividing by the number of rows."""
+    return max(sums[arm, SQUARES] / sums[arm, WEIGHT] - mean(sums, arm) ** 2, 0.0)
+
+
+@inline
+def _effect_noise(sums: np.ndarray, arm: int, shares: np.ndarray) -> float:
+    """What chance adds to weight · effect²: S₁²/p₁ + S₀²/p₀, for rows of the node's mean weight."""
+    spread = _variance(sums, arm) / shares[arm] + _variance(sums, 0) / shares[0]
+    return spread * total(sums, WEIGHT) / total(sums, ROWS)
+
+
+@inline
+def _causal(rules: Rules, left: np.ndarray, right: np.ndarray, node: np.ndarray, prior: np.ndarray) -> float:
+    """Athey and Imbens, with effects measured from the node's own, so that a constant effect gains nothing."""
+    gain = 0.0
+    for arm in range(1, len(node)):
+        effect = _effect(node, arm)
+        gain += total(left, WEIGHT) * (_effect(left, arm) - effect) ** 2
+        gain += total(right, WEIGHT) * (_effect(right, arm) - effect) ** 2
+        if rules.variance_penalty:
+            added = _effect_noise(left, arm, rules.shares) + _effect_noise(right, arm, rules.shares)
+            gain -= rules.variance_penalty * (added - _effect_noise(node, arm, rules.shares))
+    return gain
+
+
+@inline
+def _laplace(successes: float, trials: float) -> float:
+    return (successes + 1) / (trials + 2)
+
+
+@kernel
+def _divergence(criterion: int, p: float, q: float) -> float:
+    if criterion == KL:
+        return p * np.log2(p / q) + (1 - p) * np.log2((1 - p) / (1 - q))
+    return 2 * (p - q) ** 2 if criterion == ED else (p - q) ** 2 / (q * (1 - q))
+
+
+@kernel
+def _impurity(criterion: int, p: float) -> float:
+    """Gini's for the squared divergences, and otherwise entropy in bits."""
+    if criterion in (ED, CHI2):
+        return 2 * p * (1 - p)
+    return -p * np.log2(p + _TINY) - (1 - p) * np.log2(1 - p + _TINY)
+
+
+@inline
+def _rate(sums: np.ndarray, arm: int) -> float:
+    return _laplace(min(mean(sums, arm), 1.0) * sums[arm, ROWS], sums[arm, ROWS])
+
+
+@kernel
+def arm_divergence(criterion: int, emphasis: float, sums: np.ndarray) -> float:
+    """Rzepakowski and Jaroszewicz's divergence between the arms' outcomes, with uniform weights."""
+    k = len(sums) - 1
+    value = 0.0
+    for arm in range(1, k + 1):
+        value += emphasis / k * _divergence(criterion, _rate(sums, arm), _rate(sums, 0))
+        for other in range(1, k + 1 if emphasis < 1 else 0):
+            value += (1 - emphasis) / k**2 * _divergence(criterion, _rate(sums, arm), _rate(sums, other))
+    return value
+
+
+@kernel
+def _normaliser(criterion: int, emphasis: float, left: np.ndarray, node: np.ndarray) -> float:
+    """Their I(A) or J(A): large for a split that is uneven, or that sends the arms different ways."""
+    n, n_control = total(node, ROWS), node[0, ROWS]
+    control_left = _laplace(left[0, ROWS], n_control)
+    treated_left = _laplace(total(left, ROWS) - left[0, ROWS], n - n_control)
+    value = 0.5 + n_control / n * _impurity(criterion, control_left)
+    value += (
+        emphasis * _impurity(criterion, n_control / n) * _divergence(criterion, treated_left, control_left)
+    )
+    for arm in range(1, len(node)):
+        arm_left = _laplace(left[arm, ROWS], node[arm, ROWS])
+        balance = _impurity(criterion, n_control / (n_control + node[arm, ROWS]))
+        value += (1 - emphasis) * balance * _divergence(criterion, arm_left, control_left)
+        value += node[arm, ROWS] / n * _impurity(criterion, arm_left)
+    return value
+
+
+@inline
+def _divergence_gain(
+    rules: Rules, left: np.ndarray, right: np.ndarray, node: np.ndarray, prior: np.ndarray
+) -> float:
+    criterion, emphasis = rules.criterion, rules.control_emphasis
+    share = total(left, WEIGHT) / total(node, WEIGHT)
+    gain = share * arm_divergence(criterion, emphasis, left) + (1 - share) * arm_divergence(
+        criterion, emphasis, right
+    )
+    gain -= arm_divergence(criterion, emphasis, node)
+    return gain / _normaliser(criterion, emphasis, left, node) if rules.normalize else gain
+
+
+@inline
+def _shrunk_mean(sums: np.ndarray, arm: int, prior: float, min_rows: int, shrinkage: float) -> float:
+    n = sums[arm, ROWS]
+    if n < min_rows or sums[arm, WEIGHT] <= 0:
+        return prior
+    return (n * mean(sums, arm) + shrinkage * prior) / (n + shrinkage)
+
+
+@kernel
+def shrink_means(sums: np.ndarray, priors: np.ndarray, min_rows: int, shrinkage: float) -> None:
+    """Replace `priors[node, arm]`, the parents' estimates, with the nodes' own, as CTS makes them."""
+    for node in range(len(sums)):
+        for arm in range(sums.shape[1]):
+            priors[node, arm] = _shrunk_mean(sums[node], arm, priors[node, arm], min_rows, shrinkage)
+
+
+@inline
+def _cts(rules: Rules, left: np.ndarray, right: np.ndarray, node: np.ndarray, prior: np.ndarray) -> float:
+    """Zhao, Fang and Simchi-Levi: the rise in expected response when each child gets its best arm."""
+    best_left = best_right = best = -np.inf
+    for arm in range(len(node)):
+        best_left = max(best_left, _shrunk_mean(left, arm, prior[arm], rules.min_arm, rules.shrinkage))
+        best_right = max(best_right, _shrunk_mean(right, arm, prior[arm], rules.min_arm, rules.shrinkage))
+        best = max(best, prior[arm])
+    share = total(left, WEIGHT) / total(node, WEIGHT)
+    return share * (best_left - best) + (1 - share) * (best_right - best)
+
+
+@inline
+def _ddp(rules: Rules, left: np.ndarray, right: np.ndarray, node: np.ndarray, prior: np.ndarray) -> float:
+    """Hansotia and Rukstales: the difference between the children's effects."""
+    gain = 0.0
+    for arm in range(1, len(node)):
+        gain += abs(_effect(left, arm) - _effect(right, arm))
+    return gain
+
+
+@inline
+def _iddp(rules: Rules, left: np.ndarray, right: np.ndarray, node: np.ndarray, prior: np.ndarray) -> float:
+    """Rößler, Guse and Schoder: that difference less the node's own effect, normalised by entropies."""
+    gain = 0.0
+    for arm in range(1, len(node)):
+        excess = abs(_effect(left, arm) - _effect(right, arm)) - abs(_effect(node, arm))
+        treated = node[arm, ROWS] / (node[arm, ROWS] + node[0, ROWS])
+        normaliser = 0.5 + _impurity(IDDP, treated) * 2 * (1 + excess) / 3
+        normaliser += treated * _impurity(IDDP, left[arm, ROWS] / node[arm, ROWS])
+        normaliser += (1 - treated) * _impurity(IDDP, left[0, ROWS] / node[0, ROWS])
+        gain += excess / normaliser if rules.normalize else excess
+    return gain
+
+
+@inline
+def _it(rules: Rules, left: np.ndarray, right: np.ndarray, node: np.ndarray, prior: np.ndarray) -> float:
+    """Su and others' interaction tree: the squared t statistic of the interaction."""
+    gain = 0.0
+    for arm in range(1, len(node)):
+        pooled = freedom = inverse_rows = 0.0
+        for side in (left, right):
+            for group in (0, arm):
+                pooled += (side[group, ROWS] - 1) * _variance(side, group)
+                freedom += side[group, ROWS] - 1
+                inverse_rows += 1 / side[group, ROWS]
+        gain += (_effect(left, arm) - _effect(right, arm)) ** 2 * freedom / max(pooled * inverse_rows, _TINY)
+    return gain
+
+
+@kernel
+def _log_likelihood(sums: np.ndarray, least_variance: float) -> float:
+    n = total(sums, ROWS)
+    errors = assignment = 0.0
+    for arm in range(len(sums)):
+        errors += sums[arm, ROWS] * _variance(sums, arm)
+        assignment += sums[arm, ROWS] * math.log(sums[arm, ROWS])
+    return assignment - n / 2 * math.log(n * max(errors, n * least_variance))
+
+
+@inline
+def _cit(rules: Rules, left: np.ndarray, right: np.ndarray, node: np.ndarray, prior: np.ndarray) -> float:
+    """Su and others' causal inference tree: the likelihood ratio of outcomes and assignment together."""
+    # A child with one outcome throughout would have infinite likelihood.
+    floor = max(1e-3 * _variance(node, 0), _TINY)
+    return 2 * (_log_likelihood(left, floor) + _log_likelihood(right, floor) - _log_likelihood(node, floor))
+
+
+@inline
+def _explained(rules: Rules, sums: np.ndarray) -> float:
+    """The fall in squared loss from a node's Newton step."""
+    weight = total(sums, WEIGHT)
+    value = 0.0
+    if rules.criterion == REGRESSION:
+        return sums[0, SUM] ** 2 / (weight + rules.shrinkage)
+    if rules.criterion == CONTRAST:  # Of the R-loss: only differences between the arms count.
+        level = total(sums, SUM) / weight
+        for arm in range(len(sums)):
+            value += (sums[arm, SUM] - level * sums[arm, WEIGHT]) ** 2 / (
+                sums[arm, WEIGHT] + rules.shrinkage * rules.shares[arm]
+            )
+        return value
+    for arm in range(len(sums)):  # Of the imbalance between the arms' weights.
+        value += (sums[arm, WEIGHT] - rules.shares[arm] * weight) ** 2 / rules.shares[arm]
+    return value / (weight + rules.shrinkage)
+
+
+@inline
+def _boosting(
+    rules: Rules, left: np.ndarray, right: np.ndarray, node: np.ndarray, prior: np.ndarray
+) -> float:
+    return _explained(rules, left) + _explained(rules, right) - _explained(rules, node)
+
+
+@inline
+def split_gain(rules: Rules, left: Any, right: Any, node: Any, prior: Any) -> float:
+    """`prior` is the node's estimate for each arm, as `shrink_means` gives it."""
+    criterion = rules.criterion
+    if criterion == CAUSAL:
+        return _causal(rules, left, right, node, prior)
+    if criterion >= REGRESSION:
+        return _boosting(rules, left, right, node, prior)
+    if criterion == CTS:
+        return _cts(rules, left, right, node, prior)
+    if criterion == DDP:
+        return _ddp(rules, left, right, node, prior)
+    if criterion == IDDP:
+        return _iddp(rules, left, right, node, prior)
+    if criterion == IT:
+        return _it(rules, left, right, node, prior)
+    if criterion == CIT:
+        return _cit(rules, left, right, node, prior)
+    return _divergence_gain(rules, left, right, node, prior)
+
+
+@inline
+def sorting_penalty(rules: Rules, node: np.ndarray, arm: int, n_levels: int) -> float:
+    """What sorting many levels by one arm's effect gains by chance, beyond what any ordered feature does.
+
+    Halving normal noise at its middle explains 2/π of its variance. Without this, a string with
+    hundreds of meaningless levels would win every split.
+    """
+    noise = _effect_noise(node, arm, rules.shares) if rules.criterion == CAUSAL else rules.noise
+    return 2 / math.pi * max(n_levels - FREE_LEVELS, 0) * noise

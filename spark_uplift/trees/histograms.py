@@ -1,0 +1,243 @@
+"""One level's best splits, from one sweep over rows that stay where they are.
+
+A task holds a partition of blocks. For a group of trees whose histograms fit the CPU's cache, it visits each
+chunk of rows once: it routes the chunk through each tree that drew the chunk's bag, and adds the rows to
+the histograms of the nodes that they reach. It keeps nothing between levels.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from spark_uplift.bins.blocks import CHUNK_ROWS, Block, batched
+from spark_uplift.bins.cuts import NO_DOMINANT_BIN, BinProfile
+from spark_uplift.bins.layout import CELL_BYTES, N_BINS, N_CHANNELS
+from spark_uplift.numerics.jit import inline, kernel
+from spark_uplift.trees.cells import (
+    COUNTED,
+    PACKED_ROWS,
+    Target,
+    add_cell,
+    borrowed_cells,
+    fill_cells,
+    zero_cells,
+)
+from spark_uplift.trees.criteria import Rules
+from spark_uplift.trees.growth import Frontier, Growth, Plan, positions
+from spark_uplift.trees.partials import drain, merge
+from spark_uplift.trees.routing import Path, Trees, route
+from spark_uplift.trees.source import Source
+from spark_uplift.trees.splits import Search, scan_swept
+
+_JOB_CELLS = 1 << 18  # Trees share a visit to the rows while their histograms fit this,
+_SMALL_CELLS_PER_CELL = 4  # or this many times more if the cells are counts or packed.
+_SWEEP_CELLS = (64 << 20) // CELL_BYTES  # One tree's level is swept in parts above this.
+_PIECE_CELLS = (1 << 20) // CELL_BYTES
+_MERGE_CELLS = (192 << 20) // CELL_BYTES  # All partitions' partial sums of one piece meet in one task.
+_PASS_PIECES = 50_000
+_FEWEST_FEATURES = 4  # A sweep routes the rows anew, which fewer features would not repay.
+
+# One tree's neighbouring nodes and some of their features. The histograms start at cell `base`, and are
+# followed by one more node's, which takes the rows that reach none of them.
+SWEEP = np.dtype(
+    [(name, "i8") for name in ("tree", "first_node", "n_nodes", "draw", "first_slot", "n_slots", "base")]
+    + [("bags", "u8")]
+)
+
+
+@inline
+def _place_rows(sweep: Any, node: np.ndarray, arm: np.ndarray, n_arms: int, place: np.ndarray) -> None:
+    first, beyond = np.uint32(sweep.first_node), np.uint32(sweep.n_nodes)
+    stride = np.uint32(sweep.n_slots * n_arms * N_BINS)
+    for i in range(len(arm)):
+        place[i] = min(np.uint32(node[i] - first), beyond) * stride + np.uint32(arm[i]) * np.uint32(N_BINS)
+
+
+@kernel
+def _sweep_block(sweeps: Any, draws: Any, router: Any, dominant: Any, block: Any, room: Any) -> None:
+    bins, arm, values, chunks, minorities = block
+    # With counts, a row's outcome is part of its `arm`, and there is no cell to fill.
+    path, place, cells, histograms, n_arms, spacing = room
+    for chunk in range(len(chunks.bag)):
+        start, stop = chunks.start[chunk], chunks.start[chunk + 1]
+        filled = spacing > 1
+        for sweep in sweeps:
+            if not (sweep.bags >> chunks.bag[chunk]) & np.uint64(1):
+                continue
+            if not filled:
+                fill_cells(values, start, stop, cells)
+                filled = True
+            route(router, sweep.tree, bins, start, stop, path)
+            _place_rows(sweep, path.node, arm[start:stop], n_arms, place)
+            for slot in range(sweep.n_slots):
+                feature = draws[sweep.draw, sweep.first_slot + slot]
+                column = bins[feature, start:stop]
+                histogram = histograms[spacing * sweep.base + slot * n_arms * N_BINS :]
+                if dominant[feature] == NO_DOMINANT_BIN:
+                    for i in range(len(column)):
+                        add_cell(histogram, place[i] + column[i], cells, i)
+                else:
+                    listed = minorities.offset[
+                        minorities.start[feature, chunk] : minorities.start[feature, chunk + 1]
+                    ]
+                    for position in range(len(listed)):
+                        row = listed[position]
+                        add_cell(histogram, place[row] + column[row], cells, row)
+
+
+class _Piece(NamedTuple):
+    """Neighbouring nodes of one sweep, whose partial sums travel and merge together."""
+
+    cells: slice
+    features: np.ndarray
+    nodes: slice  # In the frontier.
+    at: np.ndarray  # Each of those nodes' place among the piece's histograms.
+
+
+@dataclass(frozen=True)
+class _Level:
+    """What all of a level's jobs share."""
+
+    trees: Trees
+    draws: np.ndarray
+    sums: np.ndarray
+    priors: np.ndarray
+    rules: Rules
+    profile: BinProfile
+    target: Target
+
+
+@dataclass(frozen=True)
+class _SweepJob:
+    level: _Level
+    sweeps: np.ndarray
+    pieces: list[_Piece]
+    n_cells: int
+    most_cells: int
+
+    def _sweep(self, blocks: Sequence[Block], histograms: np.ndarray, cells: np.ndarray) -> list[bytes]:
+        level, dominant = self.level, self.level.profile.dominant
+        counts = level.target == COUNTED
+        spacing = 2 if counts else 1
+        place, n_arms = np.empty(CHUNK_ROWS, np.uint32), spacing * level.sums.shape[1]
+        room = Path.empty(), place, cells, histograms, n_arms, spacing
+        for block in blocks:
+            arm = block.arm_and_outcome if counts else block.arm
+            rows = block.bins, arm, level.target.read(block), block.chunks, block.minorities(dominant)
+            _sweep_block(self.sweeps, level.draws, level.trees.router, dominant, rows, room)
+        parts = [
+            histograms[spacing * piece.cells.start : spacing * piece.cells.stop] for piece in self.pieces
+        ]
+        partials = [drain(part.reshape(-1, 2, N_BINS) if counts else part) for part in parts]
+        # Draining zeroed the pieces. Between them lie the cells of rows that no open node wanted.
+        starts = [piece.cells.start for piece in self.pieces[1:]] + [self.n_cells]
+        for piece, following in zip(self.pieces, starts, strict=True):
+            histograms[spacing * piece.cells.stop : spacing * following] = 0
+        return partials
+
+    def partials(self, partition: Sequence[Block]) -> list[bytes]:
+        """Uses the smallest cells that the target allows, since deep levels wait on the CPU's cache."""
+        with borrowed_cells(self.n_cells) as full:
+            packed = full.reshape(-1)[: self.n_cells]
+            if self.level.target == COUNTED:
+                return self._sweep(partition, packed.view(np.uint32), np.ones(CHUNK_ROWS, np.uint32))
+            if not self.level.target.packs:
+                return self._sweep(partition, full, zero_cells(CHUNK_ROWS))
+            cells = np.empty(CHUNK_ROWS, np.int64)
+            swept = [self._sweep(blocks, packed, cells) for blocks in batched(partition, np.inf, PACKED_ROWS)]
+        return [b"".join(messages[piece] for messages in swept) for piece in range(len(self.pieces))]
+
+    def finish(self, piece: int, partials: Iterable[bytes]) -> tuple[np.ndarray, np.ndarray]:
+        level, (cells, features, nodes, at) = self.level, self.pieces[piece]
+        search = Search.begin(level.sums[nodes], level.priors[nodes], level.target.units)
+        with borrowed_cells(cells.stop - cells.start) as merged:
+            histograms = merge(partials, merged).reshape(
+                -1, len(features), level.sums.shape[1], N_BINS, N_CHANNELS
+            )
+            scan_swept(level.rules, search, histograms, at, features, level.profile)
+            merged.fill(0)
+        return search.best, search.left_sums
+
+
+def _spans(local: np.ndarray, first: int, stop: int, width: int) -> Iterator[slice]:
+    """Cut the ascending `local[first:stop]` into runs that each span at most `width`."""
+    while first < stop:
+        end = first + int(np.searchsorted(local[first:stop], local[first] + width))
+        yield slice(first, end)
+        first = end
+
+
+def _plan_jobs(
+    level: _Level, plan: Plan, frontier: Frontier, local: Any, draw: Any, source: Source
+) -> list[_SweepJob]:
+    """Cut a level into sweeps and pieces that keep to the memory budgets, and group the sweeps."""
+    slot_cells, n_rows = level.sums.shape[1] * N_BINS, frontier.n_rows
+    piece_cells = max(min(_PIECE_CELLS, _MERGE_CELLS // source.n_partitions), slot_cells)
+    most_slots = min(plan.features_per_node, piece_cells // slot_cells)
+    most_nodes = max(_SWEEP_CELLS // (slot_cells * min(most_slots, _FEWEST_FEATURES)), 1)
+    trees, firsts = np.unique(frontier.tree, return_index=True)
+    small_cells = level.target.packs or level.target == COUNTED
+    job_cells = _JOB_CELLS * (_SMALL_CELLS_PER_CELL if small_cells else 1)
+    most_sweeps = np.inf if source.remote else -(-len(trees) // source.n_workers)
+
+    jobs: list[_SweepJob] = []
+    sweeps: list[tuple[int, ...]] = []
+    pieces: list[_Piece] = []
+    base = most_cells = 0
+    for tree, first, stop in zip(trees, firsts, [*firsts[1:], len(frontier)], strict=True):
+        for span in _spans(local, first, stop, most_nodes):
+            origin = local[span.start]
+            n_nodes = local[span.stop - 1] - origin + 1
+            width = min(most_slots, max(job_cells // (slot_cells * n_nodes), _FEWEST_FEATURES))
+            for slot in range(0, plan.features_per_node, width):
+                features = level.draws[draw[first], slot : slot + width]
+                node_cells = len(features) * slot_cells
+                if sweeps and (base + n_nodes * node_cells > job_cells or len(sweeps) >= most_sweeps):
+                    jobs.append(_SweepJob(level, np.array(sweeps, SWEEP), pieces, base, most_cells))
+                    sweeps, pieces, base, most_cells = [], [], 0, 0
+                sweeps.append(
+                    (tree, origin, n_nodes, draw[first], slot, len(features), base, plan.bags[tree])
+                )
+                for nodes in _spans(local, span.start, span.stop, piece_cells // node_cells):
+                    at = local[nodes] - local[nodes.start]
+                    start = base + (local[nodes.start] - origin) * node_cells
+                    pieces.append(
+                        _Piece(slice(start, start + (at[-1] + 1) * node_cells), features, nodes, at)
+                    )
+                occupied = level.profile.n_bins[features] * level.sums.shape[1]
+                most_cells += int(np.minimum(n_rows[span, None] // source.n_partitions + 1, occupied).sum())
+                base += (n_nodes + 1) * node_cells
+    return [*jobs, _SweepJob(level, np.array(sweeps, SWEEP), pieces, base, most_cells)]
+
+
+def _aggregate_in_passes(source: Source, jobs: list[_SweepJob], step: str) -> Iterator[tuple[_SweepJob, Any]]:
+    """Almost always one pass. More bound what the driver sends and gets back for a huge level."""
+    passes = np.cumsum([len(job.pieces) for job in jobs]) // _PASS_PIECES
+    for number in np.unique(passes):
+        some = [jobs[i] for i in np.flatnonzero(passes == number)]
+        yield from zip(some, source.aggregate(some, step), strict=True)
+
+
+def sweep_level(
+    source: Source, plan: Plan, growth: Growth, frontier: Frontier
+) -> tuple[np.ndarray, np.ndarray]:
+    """A Splitter for a frontier at one depth, in the order in which its nodes were made."""
+    trees, numbers = growth.trees()
+    local = positions(numbers, frontier) - trees.start[frontier.tree]
+    draws, draw = plan.draw_features(frontier.tree, frontier.depth)
+    level = _Level(
+        trees, draws, frontier.sums, frontier.priors, plan.rules, source.profile, source.census.target
+    )
+    jobs = _plan_jobs(level, plan, frontier, local, draw, source)
+
+    search = Search.begin(frontier.sums, frontier.priors, level.target.units)
+    step = f"splitting {len(frontier):,} nodes at depth {frontier.depth[0]}"
+    for job, finished in _aggregate_in_passes(source, jobs, step):
+        # A node's pieces come in the order of their features, so ties fall as they would in one scan.
+        for piece, (best, left_sums) in zip(job.pieces, finished, strict=True):
+            better = best["gain"] > search.best["gain"][piece.nodes]
+            search.best[piece.nodes][better] = best[better]
+            search.left_sums[piece.nodes][better] = left_sums[better]
+    return search.best, search.left_sums
