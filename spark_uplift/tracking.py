@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
     from spark_uplift.evaluation.results import Evaluation
 
-_NEEDED_TO_PREDICT = ("numpy", "pandas", "pyarrow", "numba")
+_NEEDED_TO_PREDICT = ("numpy", "pandas", "pyarrow", "numba", "scipy")
 _LONGEST_PARAMETER = 500  # What every tracking server accepts. settings.json has the whole values.
 
 

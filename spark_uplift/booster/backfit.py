@@ -12,28 +12,13 @@ from spark_uplift.bins.layout import LEVEL_SET_BYTES, N_BINS, NODE, NOTHING_RIGH
 from spark_uplift.booster.losses import Loss, directions
 from spark_uplift.booster.smoother import fit_curve
 from spark_uplift.numerics.jit import kernel
+from spark_uplift.numerics.sums import sums_by
 from spark_uplift.trees.routing import Ensemble, Trees
 
 Curves = dict[int, np.ndarray]  # By feature: scores [bin, group]
 
 _MOST_SWEEPS = 12
 _NEGLIGIBLE = 0.15  # A curve less probable than this is left out, so that no effect stays no effect.
-
-
-@kernel
-def _add_by_bin(column: Any, group: Any, w: Any, y: Any, sums: np.ndarray) -> None:
-    # Four copies of the sums, so that a dominant bin is not one long chain of dependent additions.
-    for i in range(len(column)):
-        cell = sums[i & 3, column[i], group[i]]
-        cell[0] += w[i]
-        cell[1] += w[i] * y[i]
-
-
-def sums_by_bin(column: Any, group: Any, w: Any, y: Any, n_bins: int, n_groups: int) -> np.ndarray:
-    """The sums of w and of wy, each [bin, group]."""
-    sums = np.zeros((4, n_bins, n_groups, 2))
-    _add_by_bin(column, group, w, y, sums)
-    return np.moveaxis(sums.sum(axis=0), -1, 0)
 
 
 @kernel
@@ -127,7 +112,7 @@ def fit_curves(
     curves: Curves = {}
     for sweep in range(_MOST_SWEEPS):
         w, y = loss.linearised(rows, add_curves(scores.copy(), curves, rows.bins))
-        weights, squares = sums_by_bin(rows.arm, rows.arm, w, w * y * y, n_groups, n_groups).sum(axis=1)
+        weights, squares = sums_by(rows.arm, n_groups, [w * y * y], weight=w).T
         noise = ways**2 @ squares / np.maximum(ways**2 @ weights, 1e-300)
         if not noise.all():
             break
@@ -137,7 +122,8 @@ def fit_curves(
             open_ways = np.flatnonzero((probability[index] > _NEGLIGIBLE / 3) | (sweep % 3 == 1))
             if not len(open_ways):
                 continue
-            weight, residual = sums_by_bin(rows.bins[index], rows.arm, w, y, feature.n_bins, n_groups)
+            sums = sums_by(rows.bins[index], feature.n_bins, [y], rows.arm, n_groups, weight=w)
+            weight, residual = sums[..., 0], sums[..., 1]
             before = (fitted[index] + level).T @ ways
             for k in open_ways:
                 precision, old = weight @ ways[k] ** 2 / noise[k], fitted[index][k]

@@ -14,8 +14,8 @@ from spark_uplift.bins.blocks import Block
 from spark_uplift.bins.layout import SUM, WEIGHT
 from spark_uplift.numerics.jit import kernel
 from spark_uplift.numerics.links import LINKS
+from spark_uplift.numerics.statistics import ratio
 from spark_uplift.trees.criteria import BALANCE, CONTRAST, REGRESSION
-from spark_uplift.trees.estimates import ratio
 
 _LARGEST_SCORE = 30.0
 _LARGEST_STEP = 3.0  # On a log scale, Newton's method overshoots where events are rare.

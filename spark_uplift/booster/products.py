@@ -11,10 +11,11 @@ import numpy as np
 
 from spark_uplift.bins.blocks import Block
 from spark_uplift.bins.features import Feature
-from spark_uplift.booster.backfit import Curves, lookup_tree, sums_by_bin
+from spark_uplift.booster.backfit import Curves, lookup_tree
 from spark_uplift.booster.losses import Loss, chance_gain, directions, own_scores
 from spark_uplift.booster.smoother import fit_curve
-from spark_uplift.trees.estimates import ratio
+from spark_uplift.numerics.statistics import ratio
+from spark_uplift.numerics.sums import sums_by
 from spark_uplift.trees.routing import Ensemble
 
 if TYPE_CHECKING:
@@ -49,7 +50,7 @@ class _Fitter:
     def __init__(self, rows: Block, loss: Loss, scores: np.ndarray, layout: "Layout") -> None:
         self.rows, self.layout, self.ways = rows, layout, directions(loss)
         self.w, self.y = loss.linearised(rows, scores)
-        self.inclusion, self._one_group = 0.3 / len(layout.features), np.zeros_like(rows.arm)
+        self.inclusion = 0.3 / len(layout.features)
 
     def seeds(self, curves: Curves) -> Iterator[tuple[np.ndarray, _Factor]]:
         """First factors to try: the strongest curves, then a line of the pair of lines that gains most."""
@@ -81,8 +82,8 @@ class _Fitter:
         best, most = None, 0.0
         for index in among if noise else ():
             feature = self.layout.features[index]
-            sums = sums_by_bin(self.rows.bins[index], self._one_group, precisions, steps, feature.n_bins, 1)
-            precision, pull = sums[..., 0] / noise
+            sums = sums_by(self.rows.bins[index], feature.n_bins, [steps], weight=precisions)
+            precision, pull = sums.T / noise
             curve, probability = fit_curve(feature, self.layout.bases[index], pull, precision, self.inclusion)
             if probability > 0.5 and pull @ curve > most:
                 best, most = _Factor(index, curve), pull @ curve

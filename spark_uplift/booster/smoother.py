@@ -12,7 +12,7 @@ import numpy as np
 
 from spark_uplift.bins.features import Feature
 from spark_uplift.bins.layout import MISSING_BIN
-from spark_uplift.trees.estimates import ratio
+from spark_uplift.numerics.statistics import ratio
 
 _N_WAVES = 14
 _N_KNOTS = 30

@@ -14,7 +14,7 @@ import numpy as np
 
 from spark_uplift.evaluation.passes import Summary
 from spark_uplift.numerics.jit import kernel
-from spark_uplift.trees.estimates import t_quantiles
+from spark_uplift.numerics.statistics import t_quantiles
 
 N_GROUPS = 512
 _STEP = 1e-40

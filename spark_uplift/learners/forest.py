@@ -17,9 +17,9 @@ from spark_uplift.learners.common import (
 )
 from spark_uplift.learners.leaves import baseline_sums, shrunk_means
 from spark_uplift.models.forest import NEEDS_PAIRS, ForestModel
+from spark_uplift.numerics.statistics import ratio
 from spark_uplift.settings import ForestSettings
 from spark_uplift.trees.criteria import CTS, Rules
-from spark_uplift.trees.estimates import ratio
 from spark_uplift.trees.grower import grow
 from spark_uplift.trees.growth import Plan
 from spark_uplift.trees.refill import RAW_SUM, refill

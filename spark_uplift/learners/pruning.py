@@ -5,7 +5,8 @@ from typing import NamedTuple
 import numpy as np
 
 from spark_uplift.bins.layout import ROWS, WEIGHT
-from spark_uplift.trees.estimates import GroupedMeans, arm_means, over_control, ratio
+from spark_uplift.numerics.statistics import ratio
+from spark_uplift.trees.estimates import GroupedMeans, arm_means, over_control
 from spark_uplift.trees.growth import Grown
 from spark_uplift.trees.routing import Trees
 

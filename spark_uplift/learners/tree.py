@@ -15,9 +15,10 @@ from spark_uplift.learners.common import (
 from spark_uplift.learners.leaves import baseline_sums, shrunk_means
 from spark_uplift.learners.pruning import N_FOLDS, cross_validated, validated
 from spark_uplift.models.tree import NodeEstimates, TreeModel
+from spark_uplift.numerics.statistics import ratio
 from spark_uplift.settings import TreeSettings
 from spark_uplift.trees.criteria import CAUSAL, CHI2, CTS, ED, KL, Rules
-from spark_uplift.trees.estimates import GroupedMeans, over_control, ratio
+from spark_uplift.trees.estimates import GroupedMeans, over_control
 from spark_uplift.trees.grower import grow
 from spark_uplift.trees.growth import Plan
 from spark_uplift.trees.refill import RAW_SUM, refill

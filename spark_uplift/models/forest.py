@@ -10,7 +10,8 @@ from spark_uplift.bins.layout import N_BAGS
 from spark_uplift.errors import InputError
 from spark_uplift.models.base import Estimates, Model
 from spark_uplift.numerics.jit import kernel
-from spark_uplift.trees.estimates import over_control, t_quantiles
+from spark_uplift.numerics.statistics import t_quantiles
+from spark_uplift.trees.estimates import over_control
 from spark_uplift.trees.routing import Ensemble, Trees
 
 NEEDS_PAIRS = (

@@ -8,9 +8,9 @@ import numpy as np
 
 from spark_uplift.bins.layout import N_BINS
 from spark_uplift.models.base import Estimates, Model
+from spark_uplift.numerics.statistics import t_quantiles
 from spark_uplift.report.tree_text import OutlineNode, describe_bins, tree_html, tree_text
 from spark_uplift.settings import USUAL_LEVEL
-from spark_uplift.trees.estimates import t_quantiles
 from spark_uplift.trees.routing import Trees
 
 if TYPE_CHECKING:

@@ -1,16 +1,11 @@
 """Means and their uncertainty, from sums over independent groups of rows."""
 
-from functools import lru_cache
 from typing import NamedTuple, Self
 
 import numpy as np
 
 from spark_uplift.bins.layout import SUM, WEIGHT
-
-
-def ratio(top: np.ndarray, bottom: np.ndarray) -> np.ndarray:
-    """0 where there is nothing to divide by."""
-    return np.divide(top, bottom, out=np.zeros(np.broadcast(top, bottom).shape), where=bottom > 0)
+from spark_uplift.numerics.statistics import ratio
 
 
 def arm_means(sums: np.ndarray) -> np.ndarray:
@@ -48,17 +43,3 @@ class GroupedMeans(NamedTuple):
     def supported(self) -> np.ndarray:
         """Whether a node has an arm in enough groups to show its spread."""
         return self.freedom > 0.1
-
-
-@lru_cache(maxsize=4096)
-def _t_quantile(level: float, freedom: float) -> float:
-    # With t = sqrt(freedom) tan(angle), the density is proportional to cos(angle) ** (freedom - 1).
-    edges = np.linspace(0, min(np.pi / 2, 12 / np.sqrt(freedom)), 4001)
-    mass = np.append(0, np.cumsum(np.cos((edges[1:] + edges[:-1]) / 2) ** (freedom - 1)))
-    return float(np.sqrt(freedom) * np.tan(np.interp(level, mass / mass[-1], edges)))
-
-
-def t_quantiles(level: float, freedom: np.ndarray) -> np.ndarray:
-    """Half-widths, in standard errors, of two-sided intervals at `level`."""
-    distinct, which = np.unique(np.maximum(freedom, 1).round(1), return_inverse=True)
-    return np.array([_t_quantile(level, value) for value in distinct])[which].reshape(freedom.shape)

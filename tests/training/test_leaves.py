@@ -11,8 +11,8 @@ from scipy import stats
 
 from spark_uplift.errors import InputError
 from spark_uplift.learners import forest as forest_training
+from spark_uplift.numerics.statistics import t_quantiles
 from spark_uplift.trees import refill as refilling
-from spark_uplift.trees.estimates import t_quantiles
 
 PLAIN = {"id_col": "id", "control": 0, "adjust": False}
 SMALL = {"max_depth": 3, "min_samples_leaf": 60, "min_samples_arm": 15}

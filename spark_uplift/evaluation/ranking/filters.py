@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from spark_uplift.bins.layout import MISSING_BIN
-from spark_uplift.trees.estimates import ratio
+from spark_uplift.numerics.statistics import ratio
 
 _RANK_TOLERANCE = 1e-11
 _RAREST_RATE = 1e-6

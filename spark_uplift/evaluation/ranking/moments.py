@@ -17,7 +17,7 @@ from spark_uplift.bins.features import Feature, InputColumn, feature_values
 from spark_uplift.bins.layout import MISSING_BIN
 from spark_uplift.errors import SOURCE_CHANGED, InputError
 from spark_uplift.numerics.jit import kernel
-from spark_uplift.trees.estimates import ratio
+from spark_uplift.numerics.statistics import ratio
 
 
 @kernel

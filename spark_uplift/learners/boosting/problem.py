@@ -8,8 +8,8 @@ from spark_uplift.bins.blocks import Block
 from spark_uplift.booster.losses import weights_of
 from spark_uplift.booster.outcomes import OutcomeScale
 from spark_uplift.numerics.links import LINKS
+from spark_uplift.numerics.statistics import ratio
 from spark_uplift.settings import BoostingSettings
-from spark_uplift.trees.estimates import ratio
 
 _LEAST_SLOPE = 1e-3  # As a share of the mean slope.
 
