@@ -1,6 +1,8 @@
 """Models saved in format version 1 keep opening, and damaged ones are refused.
 
-The folders in `saved/` must never be made again: they stand for the models that users have saved.
+The folders in `saved/` must never be made again: they stand for the models that users have saved. Each has
+three arms, and features of every kind. The tree learned a decomposed "Köln". The forest learned two spellings
+of it, and two of "São Paulo", as four levels. Boosting has absolute and relative effects and a T-learner.
 """
 
 import hashlib
@@ -22,26 +24,59 @@ from spark_uplift.models.storage import to_bytes
 
 SAVED = Path(__file__).with_name("saved")
 every_kind = pytest.mark.parametrize("kind", ["tree", "forest", "boosting"])
+INPUTS = ["id", "city", "spend", "joined", "seen", "member", "store", "pair"]
 
 
-@pytest.fixture(scope="module")
-def rows():
-    return pd.read_csv(SAVED / "scores.csv")
+def released(name):
+    """Some simulated rows, with the scores and contributions that the model gave when it was saved."""
+    return pq.read_table(SAVED / f"{name}.parquet").to_pandas()
+
+
+def assert_as_released(found, wanted):
+    assert set(found) >= set(wanted) and found.best_arm.tolist() == wanted.best_arm.tolist()
+    for name in wanted.columns.drop([*INPUTS, "best_arm"]):
+        ours, theirs = (
+            pd.DataFrame([value if np.isscalar(value) else dict(value) for value in frame[name]])
+            for frame in (found, wanted)
+        )
+        assert set(ours) == set(theirs)
+        # Version 0.1 found the t quantile to about seven digits.
+        tolerance = 1e-6 if name in ("uplift_lower", "uplift_upper") else 1e-11
+        np.testing.assert_allclose(ours[theirs.columns], theirs, rtol=0, atol=tolerance, err_msg=name)
+
+
+@pytest.fixture
+def rows(kind):
+    return released(kind)
 
 
 @every_kind
-def test_a_version_1_model_gives_its_scores(kind, rows):
-    scores = spark_uplift.load(SAVED / kind).predict(rows)
-    np.testing.assert_allclose(scores.uplift, rows[f"{kind}_uplift"], rtol=1e-12)
-    np.testing.assert_allclose(
-        [outcomes["0"] for outcomes in scores.arm_outcome], rows[f"{kind}_control"], rtol=1e-12
+def test_a_version_1_model_gives_its_scores_and_contributions(kind, rows):
+    model = spark_uplift.load(SAVED / kind)
+    assert_as_released(model.explain(rows[INPUTS]).join(model.predict(rows)), rows)
+
+
+@every_kind
+def test_a_version_1_model_opens_whole(kind):
+    """Saved again, it has the same header and arrays."""
+    (data,) = pq.read_table(SAVED / kind / "data")["chunk"].to_pylist()
+    before, after = (
+        zipfile.ZipFile(io.BytesIO(archive)) for archive in (data, to_bytes(spark_uplift.load(SAVED / kind)))
     )
+    assert {name: after.read(name) for name in after.namelist()} == {
+        name: before.read(name) for name in before.namelist()
+    }
 
 
-@every_kind
-def test_spark_opens_a_version_1_model(spark, kind, rows):
-    model = getattr(spark_uplift, f"Uplift{kind.title()}Model").load(str(SAVED / kind))
-    np.testing.assert_allclose(model.predict(rows).uplift, rows[f"{kind}_uplift"], rtol=1e-12)
+@pytest.mark.parametrize("name", ["tree", "forest", "boosting", "pipeline"])
+def test_spark_opens_a_version_1_model(spark, name):
+    from pyspark.ml import PipelineModel
+
+    stage = PipelineModel if name == "pipeline" else getattr(spark_uplift, f"Uplift{name.title()}Model")
+    model, df = stage.load(str(SAVED / name)), spark.read.parquet(str(SAVED / f"{name}.parquet"))
+    uplift = model.stages[-1] if name == "pipeline" else model
+    found = uplift.explain(model.transform(df.select(INPUTS))).orderBy("id")
+    assert_as_released(pd.DataFrame(found.collect(), columns=found.columns), released(name))
 
 
 def damaged(data, random):
@@ -69,7 +104,7 @@ def test_a_damaged_file_is_refused_or_changes_no_score(kind, rows, tmp_path):
             except InputError:
                 refused += 1
             else:
-                np.testing.assert_allclose(model.predict(rows).uplift, rows[f"{kind}_uplift"], rtol=1e-12)
+                np.testing.assert_allclose(model.predict(rows).uplift, rows.uplift, atol=1e-12)
         path.write_bytes(whole)
     assert refused > 20
 
