@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from spark_uplift.bins.layout import N_BINS
 from spark_uplift.models.base import Estimates, Model
+from spark_uplift.models.rules import node_rules
 from spark_uplift.numerics.statistics import t_quantiles
-from spark_uplift.report.tree_text import OutlineNode, describe_bins, tree_html, tree_text
+from spark_uplift.report.tree_text import OutlineNode, tree_html, tree_text
 from spark_uplift.settings import USUAL_LEVEL
 from spark_uplift.trees.routing import Trees
 
@@ -73,31 +73,20 @@ class TreeModel(Model):
         """Every node, depth first."""
         trees, known, margins = self.trees, self.estimates, self.estimates.margins(self._level(interval))
         controls = self._possible(known.control, known.effects)
-        # For each node, the bins that can reach it, of each feature that its ancestors split on.
-        reaching: dict[int, dict[int, np.ndarray]] = {0: {}}
-        outline = []
-        for node in self._depth_first:
-            allowed, effects = reaching.pop(node), known.effects[node]
-            conditions = {f: describe_bins(self.features[f], bins) for f, bins in allowed.items()}
-            if (left := trees.left[node]) >= 0:
-                feature, right = int(trees.nodes["feature"][node]), trees.right_bins(node)
-                before = allowed.get(feature, np.ones(N_BINS, bool))
-                reaching[left] = {**allowed, feature: before & ~right}
-                reaching[left + 1] = {**allowed, feature: before & right}
-            outline.append(
-                OutlineNode(
-                    depth=int(trees.depth[node]),
-                    condition=conditions[trees.nodes["feature"][trees.parent[node]]] if node else "all rows",
-                    rule=" and ".join(conditions.values()) or "all rows",
-                    rows=tuple(known.rows[node].tolist()),
-                    control=float(controls[node]),
-                    effect=tuple(effects.tolist()),
-                    lower=tuple((effects - margins[node]).tolist()),
-                    upper=tuple((effects + margins[node]).tolist()),
-                    leaf=None if left >= 0 else int(self.segment_of[node]),
-                )
+        rules = node_rules(trees, self.features)
+        return [
+            OutlineNode(
+                int(trees.depth[node]),
+                *rules[node],
+                rows=tuple(known.rows[node].tolist()),
+                control=float(controls[node]),
+                effect=tuple(known.effects[node].tolist()),
+                lower=tuple((known.effects[node] - margins[node]).tolist()),
+                upper=tuple((known.effects[node] + margins[node]).tolist()),
+                leaf=int(self.segment_of[node]) if trees.is_leaf[node] else None,
             )
-        return outline
+            for node in self._depth_first
+        ]
 
     def segments(self, interval: float | None = None) -> "pd.DataFrame":
         """One row for each leaf: its rule, its rows in each arm, and each treatment's effect and interval.
