@@ -18,7 +18,7 @@ _HOME_OF = {
     "allocate": "policy.allocation",
     "check_experiment": "evaluation.check",
     "evaluate": "evaluation.evaluate",
-    "load": "models.storage",
+    "load": "models.archive",
     "log_to_mlflow": "tracking",
     "rank_features": "evaluation.ranking.features",
     "train_test_split": "experiment.split",

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from spark_uplift.errors import InputError
+from spark_uplift.models.archive import FORMAT_VERSION, from_bytes, to_bytes
 from spark_uplift.models.base import Model
-from spark_uplift.models.storage import FORMAT_VERSION, from_bytes, to_bytes
 
 if TYPE_CHECKING:
     import pandas as pd

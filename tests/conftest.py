@@ -1,5 +1,6 @@
 import os
 import sys
+import uuid
 from pathlib import Path
 
 import pytest
@@ -65,3 +66,14 @@ def cluster_environment(tmp_path):
         (home / part.name).symlink_to(part)
     scala = "2.12" if pyspark.__version__ < "4" else "2.13"
     return {"SPARK_HOME": str(home), "SPARK_SCALA_VERSION": scala, "SPARK_LOCAL_IP": "127.0.0.1"}
+
+
+@pytest.fixture
+def mounted(spark, tmp_path):
+    """`tmp_path` as a remote file system: a URL that Hadoop's mount table resolves to it."""
+    if not hasattr(spark, "_jvm"):
+        pytest.skip("Spark Connect cannot rename")
+    table = uuid.uuid4().hex
+    spark.conf.set(setting := f"fs.viewfs.mounttable.{table}.link./mount", tmp_path.as_uri())
+    yield f"viewfs://{table}/mount"
+    spark.conf.unset(setting)

@@ -17,7 +17,7 @@ def open_model(args: Namespace, spark: "SparkSession | None" = None) -> "Model":
 
     Pass the command's session, if it has one: on a cluster, a path with no scheme may not be local.
     """
-    from spark_uplift.models.storage import load
+    from spark_uplift.models.archive import load, read_model
 
     if spark is None:
         path = local_path(args.model)
@@ -28,6 +28,4 @@ def open_model(args: Namespace, spark: "SparkSession | None" = None) -> "Model":
     if path is not None and (spark is None or path.exists()):
         return load(path)
     spark = spark or start_spark(args)
-    from spark_uplift.spark.persistence import read_saved
-
-    return read_saved(spark, args.model)[1]
+    return read_model(args.model, spark)[1]

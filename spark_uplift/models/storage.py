@@ -1,155 +1,252 @@
-"""The saved form of a model. docs/model-format.md describes it.
+"""The folder of a saved model or Estimator. docs/model-format.md describes it.
 
-A folder holds `metadata` (one JSON line, as Spark ML expects) and `data` (Parquet chunks of one NumPy
-archive). Nothing is pickled, and nothing that the files name is imported.
+It holds `metadata` (one JSON line, as Spark ML expects) and, for a model, `data` (its bytes, in Parquet
+chunks). What the bytes mean is no concern of this module.
 """
 
 import hashlib
-import io
 import json
 import os
-import zipfile
-from collections.abc import Callable
-from dataclasses import asdict, fields, is_dataclass
+import random
+import re
+import time
+from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
-from typing import Any, get_type_hints
+from typing import Any, NamedTuple
+from urllib.parse import unquote
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from spark_uplift.bins.features import Binner, Feature, InputColumn
 from spark_uplift.errors import InputError
-from spark_uplift.models.base import Model, Training
-from spark_uplift.models.boosting import BoostingModel
-from spark_uplift.models.forest import ForestModel
-from spark_uplift.models.tree import TreeModel
-from spark_uplift.models.validation import check_model
+from spark_uplift.tables.stores.filesystems import Files, LocalFiles, PathOutput, locate, no_wildcards
+from spark_uplift.tables.stores.replacement import Output, replace
 
-FORMAT_VERSION = 1
-SPARE = "spare"  # Holds the new model while the old one is being replaced.
-MODEL_CLASSES: dict[str, type[Model]] = {
-    model.kind: model for model in (TreeModel, ForestModel, BoostingModel)
-}
+SPARE = "spare"  # Holds the new model while the old one is being replaced, where nothing can be renamed.
 
 _CHUNK_BYTES = 1 << 19
-_MOST_BYTES = 4 << 30
-_SHARED_FIELDS = {spec.name for spec in fields(Model)}
-
-# From a folder to the lines in its `metadata`, and a function that reads the chunks in its `data`.
-Reader = Callable[[str], tuple[list[str], Callable[[], list[bytes]]]]
+_CHUNKS = "position int, chunk binary"
+_OWN_FILE = re.compile(rf"({SPARE}/)?(metadata|data)/part-[^/]*")
+_ATTEMPTS = 4
 
 
-def _flatten(value: Any, prefix: str, arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-    for spec in fields(value):
-        if spec.name not in _SHARED_FIELDS:
-            part, name = getattr(value, spec.name), prefix + spec.name
-            arrays.update(_flatten(part, f"{name}.", {}) if is_dataclass(part) else {name: np.asarray(part)})
-    return arrays
+class _Content(NamedTuple):
+    line: str
+    chunks: list[bytes]
 
 
-def _assemble(cls: Any, prefix: str, arrays: Any, **shared: Any) -> Any:
-    parts, hints = {}, get_type_hints(cls)
-    for name in (spec.name for spec in fields(cls) if spec.name not in shared):
-        if is_dataclass(hints[name]):
-            parts[name] = _assemble(hints[name], f"{prefix}{name}.", arrays)
-        else:
-            array = arrays[prefix + name]
-            parts[name] = (
-                np.ascontiguousarray(array) if hints[name] is np.ndarray else hints[name](array.item())
-            )
-    return cls(**parts, **shared)
-
-
-def _with_tuples(record: dict[str, Any]) -> dict[str, Any]:
-    return {name: tuple(value) if isinstance(value, list) else value for name, value in record.items()}
-
-
-def to_bytes(model: Model) -> bytes:
-    """Equal models give equal bytes."""
-    header = {"kind": model.kind, "binner": asdict(model.binner), "training": asdict(model.training)}
-    arrays = _flatten(model, "", {"header": np.frombuffer(json.dumps(header).encode(), np.uint8)})
-    buffer = io.BytesIO()
-    with zipfile.ZipFile(buffer, "w") as archive:
-        for name, array in arrays.items():
-            member = io.BytesIO()
-            np.save(member, array, allow_pickle=False)
-            # An explicit ZipInfo has a fixed date.
-            archive.writestr(zipfile.ZipInfo(f"{name}.npy"), member.getvalue(), zipfile.ZIP_DEFLATED, 1)
-    return buffer.getvalue()
-
-
-def from_bytes(data: bytes) -> Model:
-    if sum(member.file_size for member in zipfile.ZipFile(io.BytesIO(data)).infolist()) > _MOST_BYTES:
-        raise ValueError("it is larger than any model can be")
-    arrays = np.load(io.BytesIO(data), allow_pickle=False)
-    header = json.loads(arrays["header"].tobytes())
-    binner = Binner(
-        tuple(InputColumn(**column) for column in header["binner"]["columns"]),
-        tuple(Feature(**_with_tuples(feature)) for feature in header["binner"]["features"]),
+def write_saved(
+    path: str | os.PathLike[str],
+    metadata: dict[str, Any],
+    data: bytes | None,
+    overwrite: bool,
+    spark: Any = None,
+) -> None:
+    """Save whole or not at all. A local path needs no session; with one, Spark resolves the path."""
+    chunks = []
+    if data is not None:
+        seal = metadata.get("spark_uplift", {}) | {"sha256": hashlib.sha256(data).hexdigest()}
+        metadata = metadata | {"spark_uplift": seal}
+        chunks = [data[start : start + _CHUNK_BYTES] for start in range(0, len(data), _CHUNK_BYTES)]
+    line = json.dumps(
+        metadata, default=lambda value: value.tolist() if hasattr(value, "tolist") else list(value)
     )
-    training = Training(**_with_tuples(header["training"]))
-    model = _assemble(MODEL_CLASSES[header["kind"]], "", arrays, binner=binner, training=training)
-    check_model(model)
-    return model
+    replace({model_output(path, spark): _Content(line, chunks)}, overwrite)
 
 
-def to_chunks(model: Model) -> tuple[dict[str, Any], list[bytes]]:
-    """What the metadata must say of the data, and the data."""
-    data = to_bytes(model)
-    seal = {"format_version": FORMAT_VERSION, "sha256": hashlib.sha256(data).hexdigest()}
-    return {"spark_uplift": seal}, [
-        data[start : start + _CHUNK_BYTES] for start in range(0, len(data), _CHUNK_BYTES)
-    ]
-
-
-def _read_folder(path: str, read: Reader) -> tuple[dict[str, Any], Model]:
+def read_saved(path: str | os.PathLike[str], spark: Any = None) -> tuple[dict[str, Any], bytes | None]:
+    """The metadata, and the data if it is a model's. An overwrite that was cut short left them in SPARE."""
+    name = os.fspath(path)
+    files, place = _locate(name, spark)
+    reader = None if isinstance(files, LocalFiles) else spark
     try:
-        lines, read_chunks = read(path)
-        if not lines:
-            raise InputError(f"There is no saved model at {path}: it has no metadata. Check the path.")
-        metadata = json.loads(lines[0])
-        if "spark_uplift" not in metadata:
+        return _read(name, place, reader)
+    except InputError as error:
+        for folder in (f"{place}/{SPARE}", place):  # Or it was swapped between our reads of its two parts.
+            with suppress(InputError):
+                return _read(name, folder, reader)
+        raise error from None
+
+
+def model_output(path: str | os.PathLike[str], spark: Any = None) -> Output:
+    name = os.fspath(path)
+    files, place = _locate(name, spark)
+    return _Unrenamable(name, spark) if files is None else _Folder(name, files, place, spark)
+
+
+def _locate(name: str, spark: Any) -> tuple[Files | None, str]:
+    if spark is not None and not hasattr(spark, "_jvm"):
+        return None, name.rstrip("/")  # Under Spark Connect, a Pipeline's other stages are on the server.
+    files, place = locate(name, spark)
+    if files is None and spark is None:
+        raise InputError(
+            f"{name} is not on this machine. Start a Spark session first, or name a local folder."
+        )
+    return files, place
+
+
+def _read_line(folder: str, spark: Any) -> str | None:
+    """With no session, the folder is on this machine."""
+    if spark is None:
+        texts = (part.read_text("utf-8", "replace") for part in Path(folder, "metadata").glob("part-*"))
+        return next((text.partition("\n")[0] for text in texts if text), None)
+    from pyspark.errors import AnalysisException
+
+    with suppress(AnalysisException):
+        for row in spark.read.text(f"{no_wildcards(folder)}/metadata").head(1):
+            return str(row[0])
+    return None
+
+
+def _read_data(folder: str, spark: Any) -> bytes:
+    if spark is None:
+        parts = [pq.ParquetFile(part).read() for part in Path(folder, "data").glob("part-*")]
+        return b"".join(pa.concat_tables(parts).sort_by("position")["chunk"].to_pylist())
+    try:
+        rows = spark.read.schema(_CHUNKS).parquet(f"{no_wildcards(folder)}/data").collect()
+    except Exception as error:  # Spark has no one exception for a file that is missing or cut short.
+        raise OSError("its data cannot be read") from error
+    return b"".join(chunk for _, chunk in sorted(rows))
+
+
+def _read(name: str, folder: str, spark: Any) -> tuple[dict[str, Any], bytes | None]:
+    try:
+        if (line := _read_line(folder, spark)) is None:
+            raise InputError(f"There is no saved model at {name}: it has no metadata. Check the path.")
+        metadata = json.loads(line)
+        if "spark_uplift" not in metadata and not str(metadata.get("class")).startswith("spark_uplift."):
             raise InputError(
-                f"{path} is not a spark-uplift model. If it is a pipeline, load it with PipelineModel."
+                f"{name} is not a spark-uplift model. If it is a pipeline, load it with PipelineModel."
             )
-        if (version := metadata["spark_uplift"]["format_version"]) != FORMAT_VERSION:
-            raise InputError(
-                f"The model at {path} has format version {version!r}, and this release reads up to "
-                f"{FORMAT_VERSION}. Upgrade spark-uplift."
-            )
-        data = b"".join(read_chunks())
+        if "sha256" not in metadata.get("spark_uplift", {}):
+            return metadata, None
+        data = _read_data(folder, spark)
         if hashlib.sha256(data).hexdigest() != metadata["spark_uplift"]["sha256"]:
             raise ValueError("its data does not match its checksum")
-        return metadata, from_bytes(data)
+        return metadata, data
     except InputError:
         raise
-    except Exception as error:  # The parsers of five formats each have exceptions of their own.
+    except Exception as error:  # JSON, Parquet and Spark each have exceptions of their own.
         raise InputError(
-            f"The model at {path} is damaged ({error}). Copy it again whole, or retrain."
+            f"The model at {name} is damaged ({error}). Copy it again whole, or retrain."
         ) from None
 
 
-def read_model(path: str, read: Reader) -> tuple[dict[str, Any], Model]:
-    """The Spark ML metadata and the model. An overwrite that was cut short left the new model in SPARE."""
-    try:
-        return _read_folder(path, read)
-    except InputError as error:
+def _write(folder: str, content: _Content, spark: Any) -> None:
+    """The metadata comes last, so that a folder which has it is whole."""
+    if spark is None:
+        Path(folder, "metadata").mkdir(parents=True)
+        if content.chunks:
+            Path(folder, "data").mkdir()
+            positions = pa.array(range(len(content.chunks)), pa.int32())
+            chunks = pa.table({"position": positions, "chunk": content.chunks})
+            pq.write_table(
+                chunks, f"{folder}/data/part-00000.parquet", compression="none", write_statistics=False
+            )
+        Path(folder, "metadata", "part-00000.txt").write_text(content.line + "\n", "utf-8")
+        return
+    from pyspark.sql import functions as F
+
+    if content.chunks:
+        data = spark.createDataFrame(list(enumerate(content.chunks)), _CHUNKS)
+        data.write.mode("overwrite").option("compression", "none").parquet(f"{folder}/data")
+    spark.range(0, 1, 1, 1).select(F.lit(content.line)).write.mode("overwrite").text(f"{folder}/metadata")
+
+
+def _stranger(files: Iterable[str], folder: str, spark: Any) -> str | None:
+    """Why a folder with these files is not one that we saved. A damaged model is still ours."""
+    mend, is_empty = "Name another folder, or delete it yourself.", True
+    for file in files:
+        if not _OWN_FILE.fullmatch(file):
+            return f"is not a saved model: it holds {file}. {mend}"
+        is_empty = False
+    if is_empty or any(
+        "spark_uplift" in (_read_line(at, spark) or "") for at in (folder, f"{folder}/{SPARE}")
+    ):
+        return None
+    return f"is not a spark-uplift model. {mend}"
+
+
+class _Folder(PathOutput):
+    def __init__(self, name: str, files: Files, place: str, spark: Any) -> None:
+        super().__init__(name, files, place)
+        self._spark = None if self.is_local else spark
+
+    def obstacle(self) -> str | None:
+        if not self.files.is_folder(self.place):
+            return "is a file, and a model is a folder. Name another, or delete it yourself."
+        return _stranger(self.contents(), self.place, self._spark)
+
+    def fill(self, content: _Content) -> None:
+        _write(self.new, content, self._spark)
+
+
+class _Unrenamable(Output):
+    """A folder that only Spark's jobs reach. Its draft is SPARE, on which reading falls back."""
+
+    def __init__(self, name: str, spark: Any) -> None:
+        self.name, self._place, self._spark = name, name.rstrip("/"), spark
+        self._spare, self._is_first, self._is_damaged = f"{self._place}/{SPARE}", False, False
+
+    def _contents(self) -> list[str]:
+        from pyspark.errors import AnalysisException
+
         try:
-            return _read_folder(f"{path.rstrip('/')}/{SPARE}", read)
-        except InputError:
-            raise error from None
+            listing = self._spark.read.format("binaryFile").option("recursiveFileLookup", "true")
+            urls = listing.load(no_wildcards(self._place)).inputFiles()
+        except AnalysisException:
+            return []
+        # The server spells the folder its own way, so its last part tells where a file's path begins.
+        last = re.escape(self._place.rpartition("/")[2])
+        found = (re.search(rf"/{last}/({_OWN_FILE.pattern})$", unquote(url)) or url for url in urls)
+        return [file.rpartition("/")[2] if isinstance(file, str) else file[1] for file in found]
 
+    def _is_whole(self, folder: str) -> bool:
+        with suppress(InputError):
+            return bool(_read(self.name, folder, self._spark))
+        return False
 
-def _read_locally(path: str) -> tuple[list[str], Callable[[], list[bytes]]]:
-    def read_chunks() -> list[bytes]:
-        parts = [pq.ParquetFile(part).read() for part in Path(path, "data").glob("part-*")]
-        return pa.concat_tables(parts).sort_by("position")["chunk"].to_pylist()
+    def exists(self) -> bool:
+        return not self._is_first and bool(self._contents())
 
-    parts = Path(path, "metadata").glob("part-*")
-    return [line for part in parts for line in part.read_text("utf-8").splitlines()], read_chunks
+    def obstacle(self) -> str | None:
+        return _stranger(self._contents(), self._place, self._spark)
 
+    def stage(self, content: _Content) -> None:
+        self._content, self._is_first = content, not self.exists()
+        # If the last overwrite was cut short, the spare is the only whole copy, and stays so until we are done.
+        self._is_damaged = not self._is_first and not self._is_whole(self._place)
+        if not self._is_first and not self._is_damaged:
+            self._write_whole(self._spare)
 
-def load(path: str | os.PathLike[str]) -> Model:
-    """Open a saved model from a local folder. It needs neither pyspark nor Java."""
-    return read_model(os.fspath(path), _read_locally)[1]
+    def commit(self) -> None:
+        self._is_damaged = True
+        self._write_whole(self._place)
+        self._is_damaged = False
+
+    def _write_whole(self, folder: str) -> None:
+        """Two writers may mix their parts. The last to look finds that, and writes again."""
+        for attempt in range(_ATTEMPTS):
+            time.sleep(attempt * random.random())
+            try:
+                _write(folder, self._content, self._spark)
+                _read(self.name, folder, self._spark)
+                return
+            except Exception:
+                if attempt == _ATTEMPTS - 1:
+                    raise
+
+    def withdraw(self) -> None:
+        if self._is_first:
+            self._empty(f"{self._place}/metadata", f"{self._place}/data")
+
+    def clean(self) -> None:
+        if not self._is_first and not self._is_damaged:
+            self._empty(self._spare)
+
+    def _empty(self, *folders: str) -> None:
+        from spark_uplift.tables.spark.folders import make_empty
+
+        for folder in folders:
+            make_empty(self._spark, folder, "overwrite")

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from spark_uplift.bins.layout import N_BINS
 from spark_uplift.errors import InputError
-from spark_uplift.models.storage import to_bytes
+from spark_uplift.models.archive import to_bytes
 from spark_uplift.settings import CRITERIA
 from spark_uplift.trees import grower as growing
 from spark_uplift.trees import growth

@@ -20,7 +20,7 @@ import pytest
 
 import spark_uplift
 from spark_uplift import InputError
-from spark_uplift.models.storage import to_bytes
+from spark_uplift.models.archive import to_bytes
 
 SAVED = Path(__file__).with_name("saved")
 every_kind = pytest.mark.parametrize("kind", ["tree", "forest", "boosting"])

@@ -11,7 +11,7 @@ import psutil
 from pyspark.sql import SparkSession
 
 from spark_uplift import UpliftForest, datasets
-from spark_uplift.models.storage import to_bytes
+from spark_uplift.models.archive import to_bytes
 from spark_uplift.tables.spark.cluster import ClusterSource
 
 spark = (

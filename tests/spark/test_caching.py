@@ -7,7 +7,7 @@ import pytest
 
 from spark_uplift import InputError, UpliftTree, datasets, evaluate
 from spark_uplift.evaluation import snapshot
-from spark_uplift.models.storage import to_bytes
+from spark_uplift.models.archive import to_bytes
 from spark_uplift.spark.session import plain_errors
 from spark_uplift.tables.spark import cache as caching
 from spark_uplift.tables.spark import cluster, folders

@@ -2,7 +2,6 @@
 
 import datetime
 import decimal
-import shutil
 
 import numpy as np
 import pandas as pd
@@ -23,7 +22,6 @@ from spark_uplift import (
     UpliftTreeModel,
     datasets,
 )
-from spark_uplift.spark.persistence import Writer
 
 ROW_BY_ROW = {
     "honest": False,
@@ -177,26 +175,6 @@ def test_a_saved_model_loads_with_and_without_spark(forest, rows, tmp_path):
         UpliftTreeModel.load(str(path))
     with pytest.raises(InputError, match="no saved model"):
         UpliftForestModel.load(str(tmp_path / "nowhere"))
-
-
-def test_an_overwrite_cut_short_leaves_a_whole_model(df, forest, tmp_path, monkeypatch):
-    path, tree = str(tmp_path / "model"), UpliftTree(feature_cols=["x1"], adjust=False).fit(df)
-    forest.save(path)
-    write = Writer._write
-
-    def dying(writer, folder, *contents):
-        if folder == path:
-            shutil.rmtree(f"{path}/data")
-            raise KeyboardInterrupt
-        write(writer, folder, *contents)
-
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Writer, "_write", dying)
-        tree.write().overwrite().save(path)
-    assert repr(spark_uplift.load(path)) == repr(UpliftTreeModel.load(path)) == repr(tree)
-    forest.write().overwrite().save(path)
-    assert spark_uplift.load(path).kind == "forest"
-    assert not list(tmp_path.glob("model/spare/*/part-*"))
 
 
 def test_a_pipeline_saves_and_loads(df, tmp_path):

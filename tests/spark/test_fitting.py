@@ -7,7 +7,7 @@ import pytest
 from pyspark.sql import functions as F
 
 from spark_uplift import InputError, UpliftBoosting, UpliftForest, UpliftTree, datasets, load
-from spark_uplift.models.storage import to_bytes
+from spark_uplift.models.archive import to_bytes
 from spark_uplift.spark import sampling, session
 from spark_uplift.tables.spark import cluster
 from spark_uplift.tables.spark.messages import spread_keys

@@ -7,7 +7,7 @@ import support
 
 from spark_uplift import InputError, datasets
 from spark_uplift.learners.boosting import shards as boosting
-from spark_uplift.models.storage import to_bytes
+from spark_uplift.models.archive import to_bytes
 
 
 @pytest.fixture

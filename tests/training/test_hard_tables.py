@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from spark_uplift import InputError
-from spark_uplift.models.storage import from_bytes, to_bytes
+from spark_uplift.models.archive import from_bytes, to_bytes
 
 KINDS = {"tree": {}, "forest": {"num_trees": 20}, "boosting": {"num_trees": 12}}
 every_kind = pytest.mark.parametrize("kind", KINDS)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import support
 
-from spark_uplift.models.storage import to_bytes
+from spark_uplift.models.archive import to_bytes
 
 KINDS = {"tree": {}, "forest": {"num_trees": 8}, "boosting": {"num_trees": 8}}
 every_kind = pytest.mark.parametrize("kind", KINDS)
