@@ -1,48 +1,42 @@
-"""The decorator that compiles a kernel and caches its machine code on disk."""
+"""The decorators that compile kernels. Their machine code is kept on disk by `kernel_cache`."""
 
-import hashlib
-import re
-import zlib
-from collections.abc import Callable
-from contextlib import suppress
-from functools import cache, partial
-from importlib.resources import files
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numba
+from numba.extending import overload
+
+from spark_uplift.numerics.kernel_cache import KernelCache
+
+_switch = threading.RLock()
 
 
-@cache
-def _source_stamp(module: str) -> int:
-    """A checksum of a module and of all the modules with kernels that it imports."""
-    package, _, name = module.rpartition(".")
-    source = files(package).joinpath(f"{name}.py").read_bytes()
-    imported = re.findall(rb"^from (spark_uplift\.(?:numerics|bins|trees)\.\w+) import", source, re.MULTILINE)
-    return zlib.crc32(source + repr([_source_stamp(other.decode()) for other in imported]).encode())
+def _if_known(**options: bool) -> dict[str, bool]:
+    """Options that numba does not document. They only save time, so a numba without them will do."""
+    try:
+        from numba.core.cpu import CPUTargetOptions
+    except ImportError:
+        return {}
+    return {name: value for name, value in options.items() if hasattr(CPUTargetOptions, name)}
 
 
-def _save_by_signature(entries: Any, key: Any, code: Any) -> None:
-    # numba gives each signature the next free number, so two workers that compile different signatures
-    # at once can leave one's code under the other's name. With these names a race loses an entry at worst.
-    name = entries._data_name(int.from_bytes(hashlib.sha256(repr(key).encode()).digest()[:6]))
-    entries._save_data(name, code)
-    entries._save_index(entries._load_index() | {key: name})
+# Without numba's runtime a kernel cannot allocate, and pays no reference counting in its loops.
+_KERNEL: Any = {"nogil": True, "error_model": "numpy", **_if_known(_nrt=False, no_cfunc_wrapper=True)}
+_INLINE: Any = {**_KERNEL, "forceinline": True, **_if_known(no_cpython_wrapper=True)}
 
 
-def _compile(function: Callable[..., Any], **options: Any) -> Any:
-    # numba checks only a kernel's own file for changes, so a kernel would keep a stale copy of a callee
-    # from another file. Naming each cache entry after the sources that it may call prevents that.
-    function.__qualname__ += f"_{_source_stamp(function.__module__):x}"
-    # Without numba's runtime a kernel cannot allocate, and pays no reference counting in its loops.
-    options |= {"nogil": True, "error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
-    dispatcher = numba.njit(**options)(function)
-    with suppress(RuntimeError, OSError):  # No writable folder: compile in each process.
-        dispatcher.enable_caching()
-        dispatcher._cache._impl.locator.ensure_cache_path()
-        entries = dispatcher._cache._cache_file
-        entries.save = partial(_save_by_signature, entries)
-        return dispatcher
-    return numba.njit(**options)(function)
+@contextmanager
+def _jit_enabled() -> Iterator[None]:
+    """Kernels rely on machine integers and vector instructions, so NUMBA_DISABLE_JIT must pass them by."""
+    config: Any = numba.config
+    with _switch:
+        disabled, config.DISABLE_JIT = config.DISABLE_JIT, False
+        try:
+            yield
+        finally:
+            config.DISABLE_JIT = disabled
 
 
 def kernel(function: Callable[..., Any]) -> Any:
@@ -54,9 +48,31 @@ def kernel(function: Callable[..., Any]) -> Any:
     In a tuple that it takes, whatever varies in type must come late. numba 0.57 tells tuples apart by a
     description of which it loses the first 40 bytes, and would run the code of one type on another.
     """
-    return _compile(function)
+    with _jit_enabled():
+        dispatcher: Any = numba.njit(**_KERNEL)(function)
+    dispatcher.compile = _jit_enabled()(dispatcher.compile)
+    dispatcher._cache = KernelCache(function)  # A numba that did not look here would compile in each process.
+    return dispatcher
 
 
 def inline(function: Callable[..., Any]) -> Any:
     """Compile a small function into each kernel that calls it. Python cannot call it."""
-    return _compile(function, forceinline=True, no_cpython_wrapper=True)
+    with _jit_enabled():
+        return numba.njit(**_INLINE)(function)
+
+
+def method(name: str) -> Any:
+    """A function with which a kernel calls the method `name` of its first argument, a named tuple.
+
+    The method is compiled into the kernel, once for each class, so a kernel can serve classes that it
+    has never heard of at no cost in its loops.
+    """
+
+    def call(owner: Any, *arguments: Any) -> Any:
+        return getattr(owner, name)(*arguments)
+
+    @overload(call, jit_options=_INLINE, strict=False)
+    def _compile(owner: Any, *arguments: Any) -> Any:
+        return getattr(owner.instance_class, name)
+
+    return call

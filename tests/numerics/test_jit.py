@@ -10,9 +10,6 @@ import support
 from numba._dispatcher import compute_fingerprint
 from numba.np.numpy_support import as_dtype
 
-from spark_uplift.numerics import hashes as hashing
-from spark_uplift.numerics import jit
-
 LOST_BYTES = 40  # See `jit.kernel`.
 
 
@@ -41,14 +38,3 @@ def test_tuples_differ_where_the_oldest_numba_can_see_it():
                         by_visible_part[whole[LOST_BYTES:]].add(whole)
     assert len(by_visible_part) > 10
     assert not [wholes for wholes in by_visible_part.values() if len(wholes) > 1]
-
-
-def test_two_processes_that_compile_at_once_keep_their_code_apart(tmp_path, monkeypatch):
-    monkeypatch.setattr(numba.config, "CACHE_DIR", str(tmp_path))
-    entries = jit.kernel(type(example)(hashing._fold_in.py_func.__code__, vars(hashing)))._cache._cache_file
-    entries.save("one signature", "its code")
-    index = entries._load_index()
-    entries._save_index({})  # The other process read the index before this one wrote it,
-    entries.save("another signature", "other code")
-    entries._save_index(index)  # and wrote it first.
-    assert entries.load("one signature") == "its code"
