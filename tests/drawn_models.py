@@ -62,4 +62,4 @@ def drawn_model(kind, binner, arms=("0", "1"), n_trees=3, depth=3, seed=0, binar
         (n_trees // 3, n_arms),
     ]
     ensembles = [drawn_ensemble(random, features, count, depth, width) for count, width in sizes]
-    return BoostingModel(binner, training, kind, *ensembles, apart_share=0.4 * (n_trees >= 3))
+    return BoostingModel(binner, training, kind, *ensembles, t_learner_share=0.4 * (n_trees >= 3))

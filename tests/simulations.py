@@ -103,7 +103,7 @@ def tree_coverage(design, n, runs, level=0.9, **options):
     weight = test[options["weight_col"]].to_numpy() if "weight_col" in options else np.ones(len(test))
     for seed in range(runs):
         model = support.tree(design(n, seed), seed=seed, **options)
-        leaf, segments = model.estimate(support.bins_of(model, test)).leaf, model.segments(level)
+        leaf, segments = model.predict(test).leaf.to_numpy(), model.segments(level)
         mass = np.bincount(leaf, weight, len(segments))
         truth = np.bincount(leaf, weight * test.true_uplift, len(segments)) / mass
         shares.append(

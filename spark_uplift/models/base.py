@@ -1,62 +1,62 @@
 """What the three kinds of model share: from feature columns to the scored columns."""
 
+import os
+import time
+import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
 import pyarrow as pa
 
 from spark_uplift.bins.features import Binner, Feature
-from spark_uplift.errors import InputError
+from spark_uplift.errors import InputError, refuse_taken
+from spark_uplift.models.contributions import COLUMNS, explainer_of
+from spark_uplift.models.formula import BINS, Formula, ensembles, evaluate
 from spark_uplift.models.frames import frame_arrays
+from spark_uplift.models.schema import FORMAT_VERSION, Archive, Training, packed
+from spark_uplift.models.storage import write_saved
+from spark_uplift.numerics.threads import in_parallel
 from spark_uplift.settings import checked_setting
+from spark_uplift.tables.stores.replacement import ADD_OVERWRITE
 from spark_uplift.trees.routing import Trees
 
 if TYPE_CHECKING:
     import pandas as pd
 
-
-@dataclass(frozen=True)
-class Training:
-    """What a model was trained on. Arm 0 is the control."""
-
-    settings: dict[str, Any]
-    arms: tuple[str, ...]
-    binary: bool
-    rows: tuple[int, ...]
-    mean_outcomes: tuple[float, ...]
-    notes: tuple[str, ...]
-    importances: tuple[float, ...] = ()
-
-
-class Estimates(NamedTuple):
-    control: np.ndarray  # [row]: the expected outcome without treatment
-    effects: np.ndarray  # [row, treatment]
-    margins: np.ndarray | None = None  # [row, treatment]: half an interval's width
-    leaf: np.ndarray | None = None
+_THREAD_ROWS = 2048
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Model(ABC):
     kind: ClassVar[str]
+    intervals_in_sql: ClassVar[bool] = True
 
     binner: Binner
     training: Training
 
     @abstractmethod
-    def estimate(self, bins: np.ndarray, interval: float | None = None) -> Estimates:
-        """From `bins[feature, row]`."""
+    def formula(self, interval: float | None = None) -> Formula:
+        """The scored columns, with intervals at this level if one is given."""
+
+    @abstractmethod
+    def arrays(self) -> dict[str, Any]:
+        """What is saved beside the header, by name."""
+
+    @classmethod
+    @abstractmethod
+    def read(cls, saved: Archive) -> Self: ...
 
     @property
-    @abstractmethod
     def effect_trees(self) -> list[Trees]:
         """Every tree that bears on the effects."""
+        return [ensemble.trees for ensemble in ensembles(self.formula().effects).values()]
 
     @property
     def all_trees(self) -> list[Trees]:
-        return self.effect_trees
+        return [ensemble.trees for ensemble in ensembles(self.formula().results).values()]
 
     @property
     def arms(self) -> tuple[str, ...]:
@@ -108,39 +108,18 @@ class Model(ABC):
 
     def score_names(self, interval: float | None) -> list[str]:
         """The columns that scoring adds."""
-        bounds = ["uplift_lower", "uplift_upper"] if interval else []
-        return ["uplift", "best_arm", "arm_uplift", "arm_outcome", *["leaf"] * (self.kind == "tree"), *bounds]
-
-    def _possible(self, control: np.ndarray, effects: np.ndarray) -> np.ndarray:
-        """Keeps rates within 0 and 1 by moving the level rather than the effects, which are the better known."""
-        if not self.training.binary:
-            return control
-        return np.minimum(
-            np.maximum(control, -effects.min(axis=1, initial=0)), 1 - effects.max(axis=1, initial=0)
-        )
+        return list(self.formula(interval).columns)
 
     def score(self, arrays: Sequence[pa.Array], interval: float | None) -> dict[str, np.ndarray]:
         """Those columns, from one array for each input column. `best_arm` is an index into `arms`, and
         the two maps are matrices."""
-        control, effects, margins, leaf = self.estimate(self.binner.bin(arrays), interval)
-        rows, best = np.arange(len(control)), effects.argmax(axis=1)
-        uplift = effects[rows, best]
-        control = self._possible(control, effects)
-        outcomes = np.column_stack([control, control[:, None] + effects])
-        scores = {
-            "uplift": uplift,
-            "best_arm": np.where(uplift > 0, best + 1, 0).astype(np.int32),
-            "arm_uplift": effects,
-            "arm_outcome": outcomes.clip(0, 1) if self.training.binary else outcomes,
-        }
-        if leaf is not None:
-            scores["leaf"] = leaf
-        if margins is not None:
-            scores |= {
-                "uplift_lower": uplift - margins[rows, best],
-                "uplift_upper": uplift + margins[rows, best],
-            }
-        return scores
+        return self.formula(interval).score(self.binner.bin(arrays))
+
+    def effects(self, bins: np.ndarray) -> np.ndarray:
+        """Each treatment's effect [row, treatment], from `bins[feature, row]`."""
+        effects = self.formula().effects
+        values = evaluate(effects, {BINS: bins})
+        return np.column_stack([values[effect] for effect in effects])
 
     def predict(self, frame: "pd.DataFrame", interval: float | None = None) -> "pd.DataFrame":
         """The scored columns for a pandas frame, on its index. `interval` defaults to the trained level."""
@@ -156,15 +135,38 @@ class Model(ABC):
 
     def explain(self, frame: "pd.DataFrame") -> "pd.DataFrame":
         """A pandas frame with `uplift_base` and each feature's `contributions`, which sum to `uplift`."""
-        from spark_uplift.models.contributions import explain_frame
-
-        return explain_frame(self, frame)
+        bins, explainer = self.binner.bin(frame_arrays(frame, self.binner.columns)), explainer_of(self)
+        refuse_taken(map(str, frame.columns), COLUMNS)
+        parts = np.array_split(bins, len(frame) // _THREAD_ROWS + 1, axis=1)
+        base, contributions = map(np.hstack, zip(*in_parallel(explainer.explain, parts), strict=True))
+        by_name = _as_dicts([feature.name for feature in self.features], contributions.T)
+        return frame.assign(**dict(zip(COLUMNS, (base, by_name), strict=True)))
 
     def to_sql(self, table: str, dialect: str = "spark", interval: float | None = None) -> str:
         """A SELECT that scores `table`, in spark, duckdb, postgres, bigquery or snowflake SQL."""
         from spark_uplift.models.sql.query import to_sql
 
-        return to_sql(self, table, dialect, self._asked_level(interval))
+        level = self._asked_level(interval)
+        return to_sql(self.formula(level if self.intervals_in_sql else None), self.features, table, dialect)
+
+    def save(self, path: str | os.PathLike[str], overwrite: bool = False) -> None:
+        """To a local folder, which both `spark_uplift.load` and the Spark ML model's `load` open."""
+        estimator = f"Uplift{self.kind.title()}"
+        metadata = {
+            "class": f"spark_uplift.estimators.{estimator}Model",
+            "timestamp": round(time.time() * 1000),
+            "uid": f"{estimator}_{uuid.uuid4().hex[-12:]}",
+            "paramMap": {name: value for name, value in self.training.settings.items() if value is not None},
+            "defaultParamMap": {},
+            "spark_uplift": {"format_version": FORMAT_VERSION},
+        }
+        data = packed(self.kind, self.binner, self.training, self.arrays())
+        try:
+            write_saved(path, metadata, data, overwrite)
+        except InputError as error:  # Its advice is for the Spark ML classes.
+            raise InputError(
+                str(error).replace(ADD_OVERWRITE, "To replace it, pass overwrite=True.")
+            ) from None
 
     def summary(self) -> dict[str, Any]:
         """The main facts, fit for JSON."""

@@ -2,17 +2,18 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
 from spark_uplift.bins.layout import N_BAGS
 from spark_uplift.errors import InputError
-from spark_uplift.models.base import Estimates, Model
+from spark_uplift.models.base import Model
+from spark_uplift.models.formula import BINS, Formula, Term, add_up, output, total
+from spark_uplift.models.schema import Archive, ensemble_arrays, require
 from spark_uplift.numerics.jit import kernel
 from spark_uplift.numerics.statistics import t_quantiles
-from spark_uplift.trees.estimates import over_control
-from spark_uplift.trees.routing import Ensemble, Trees
+from spark_uplift.trees.routing import Ensemble
 
 NEEDS_PAIRS = (
     "A forest's intervals need num_trees of at least 4 and subsample of at most 0.5, and, with honest=False, "
@@ -38,13 +39,13 @@ def _little_bag_variances(
             control_one = control_other = 0.0
             for arm in range(n_arms):
                 mean, per_weight = totals[row, n_arms + arm] / totals[row, arm], n_trees / totals[row, arm]
-                pull_one = (one[n_arms + arm] - mean * one[arm]) * per_weight - control_one
-                pull_other = (other[n_arms + arm] - mean * other[arm]) * per_weight - control_other
+                influence_one = (one[n_arms + arm] - mean * one[arm]) * per_weight - control_one
+                influence_other = (other[n_arms + arm] - mean * other[arm]) * per_weight - control_other
                 if arm == 0:
-                    control_one, control_other = pull_one, pull_other
+                    control_one, control_other = influence_one, influence_other
                 else:
-                    between[row, arm - 1] += ((pull_one + pull_other) / 2) ** 2 / n_pairs
-                    within[row, arm - 1] += ((pull_one - pull_other) / 2) ** 2 / n_pairs
+                    between[row, arm - 1] += ((influence_one + influence_other) / 2) ** 2 / n_pairs
+                    within[row, arm - 1] += ((influence_one - influence_other) / 2) ** 2 / n_pairs
     for row in range(len(variances)):
         for k in range(n_arms - 1):
             # The difference is noisy and may be negative: take its mean under a flat prior above zero.
@@ -61,18 +62,13 @@ class ForestModel(Model):
     less the baseline, and the weighted sum of the baseline. These add up over the trees and are divided once."""
 
     kind = "forest"
+    intervals_in_sql = False
 
     leaves: Ensemble
     centre: float
     paired: bool
 
-    @property
-    def effect_trees(self) -> list[Trees]:
-        return [self.leaves.trees]
-
     def _margins(self, bins: np.ndarray, totals: np.ndarray, level: float) -> np.ndarray:
-        if not self.paired:
-            raise InputError(NEEDS_PAIRS)
         trees, variances = self.leaves.trees, np.empty((len(totals), len(self.arms) - 1))
         step = max(_LEAVES_AT_ONCE // len(trees), 256)
         for start in range(0, len(totals), step):
@@ -84,11 +80,27 @@ class ForestModel(Model):
             )
         return np.sqrt(variances) * t_quantiles(level, np.array([min(N_BAGS, len(trees) // 2) - 1.0]))
 
-    def estimate(self, bins: np.ndarray, interval: float | None = None) -> Estimates:
-        totals, n_arms = self.leaves.add_up(bins), len(self.arms)
-        weights = totals[:, :n_arms]
-        means = totals[:, n_arms:-1] / weights
-        control = self.centre + totals[:, -1] / weights.sum(axis=1) + means[:, 0]
-        return Estimates(
-            control, over_control(means), self._margins(bins, totals, interval) if interval else None
+    def formula(self, interval: float | None = None) -> Formula:
+        if interval and not self.paired:
+            raise InputError(NEEDS_PAIRS)
+        totals, n_arms = add_up(self.leaves, BINS), len(self.arms)
+        weights = [output(totals, arm) for arm in range(n_arms)]
+        first, *others = (output(totals, n_arms + arm) / weights[arm] for arm in range(n_arms))
+        control = self.centre + output(totals, 2 * n_arms) / total(*weights) + first
+        widths = Term(self._margins, BINS, totals, interval)
+        margins = [output(widths, treatment) for treatment in range(n_arms - 1) if interval]
+        return Formula.of(
+            self.arms, self.training.binary, control, [mean - first for mean in others], margins
         )
+
+    def arrays(self) -> dict[str, Any]:
+        return {**ensemble_arrays("leaves", self.leaves), "centre": float(self.centre), "paired": self.paired}
+
+    @classmethod
+    def read(cls, saved: Archive) -> Self:
+        leaves, paired = (
+            saved.ensemble("leaves", 2 * saved.n_arms + 1),
+            saved.array("paired", np.bool_).item(),
+        )
+        require(len(leaves.trees) >= (4 if paired else 1), "leaves.trees")
+        return cls(saved.binner, saved.training, leaves, saved.array("centre", np.float64).item(), paired)

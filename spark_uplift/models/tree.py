@@ -2,16 +2,18 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from spark_uplift.models.base import Estimates, Model
+from spark_uplift.models.base import Model
+from spark_uplift.models.formula import Column, Formula, possible_rate, sums
 from spark_uplift.models.rules import node_rules
+from spark_uplift.models.schema import Archive, require, trees_arrays
 from spark_uplift.numerics.statistics import t_quantiles
 from spark_uplift.report.tree_text import OutlineNode, tree_html, tree_text
 from spark_uplift.settings import USUAL_LEVEL
-from spark_uplift.trees.routing import Trees
+from spark_uplift.trees.routing import Ensemble, Trees
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -38,10 +40,6 @@ class TreeModel(Model):
     trees: Trees
     estimates: NodeEstimates
 
-    @property
-    def effect_trees(self) -> list[Trees]:
-        return [self.trees]
-
     @cached_property
     def _depth_first(self) -> np.ndarray:
         order, waiting = [], [0]
@@ -59,12 +57,39 @@ class TreeModel(Model):
         segments[leaves] = np.arange(len(leaves))
         return segments
 
-    def estimate(self, bins: np.ndarray, interval: float | None = None) -> Estimates:
-        node, known = self.trees.leaves(bins)[0], self.estimates
-        margins = known.margins(interval).take(node, axis=0) if interval else None
-        return Estimates(
-            known.control.take(node), known.effects.take(node, axis=0), margins, self.segment_of.take(node)
+    def formula(self, interval: float | None = None) -> Formula:
+        known, leaves, n_treatments = self.estimates, self.trees.is_leaf, len(self.arms) - 1
+        margins = [known.margins(interval)] if interval else []
+        values = np.column_stack([self.segment_of, known.control, known.effects, *margins])[leaves]
+        leaf, control, *rest = sums(
+            Ensemble(self.trees, values, np.maximum(known.rows[leaves].sum(axis=1), 1.0))
         )
+        estimates = control, rest[:n_treatments], rest[n_treatments:]
+        return Formula.of(self.arms, self.training.binary, *estimates, leaf=Column([leaf], integer=True))
+
+    def arrays(self) -> dict[str, Any]:
+        return {
+            **trees_arrays("trees", self.trees),
+            "estimates.rows": self.estimates.rows,
+            "estimates.control": self.estimates.control,
+            "estimates.effects": self.estimates.effects,
+            "estimates.errors": self.estimates.errors,
+            "estimates.freedom": self.estimates.freedom,
+        }
+
+    @classmethod
+    def read(cls, saved: Archive) -> Self:
+        trees = saved.trees("trees")
+        require(len(trees) == 1, "trees")
+        n_nodes, n_arms = len(trees.nodes), saved.n_arms
+        estimates = NodeEstimates(
+            rows=saved.array("estimates.rows", np.int64, n_nodes, n_arms),
+            control=saved.array("estimates.control", np.float64, n_nodes),
+            effects=saved.array("estimates.effects", np.float64, n_nodes, n_arms - 1),
+            errors=saved.array("estimates.errors", np.float64, n_nodes, n_arms - 1),
+            freedom=saved.array("estimates.freedom", np.float64, n_nodes, n_arms - 1),
+        )
+        return cls(saved.binner, saved.training, trees, estimates)
 
     def _level(self, interval: float | None) -> float:
         return self._asked_level(interval) or USUAL_LEVEL
@@ -72,7 +97,9 @@ class TreeModel(Model):
     def outline(self, interval: float | None = None) -> list[OutlineNode]:
         """Every node, depth first."""
         trees, known, margins = self.trees, self.estimates, self.estimates.margins(self._level(interval))
-        controls = self._possible(known.control, known.effects)
+        controls = (
+            possible_rate(known.control, list(known.effects.T)) if self.training.binary else known.control
+        )
         rules = node_rules(trees, self.features)
         return [
             OutlineNode(

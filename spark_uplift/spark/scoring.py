@@ -77,7 +77,5 @@ def transform(df: DataFrame, model: Model) -> DataFrame:
             *(struct[name].alias(name, metadata={} if name == "leaf" else metadata) for name in others[1:]),
         ]
 
-    if interval:  # A model that cannot give intervals says so here, not on an executor.
-        model.estimate(np.zeros((len(model.features), 0), np.uint8), interval)
     schema = T.StructType([T.StructField(name, data_type) for name, data_type in types.items()])
     return model_udf(df, model, score, schema).added_to(df, unpack)

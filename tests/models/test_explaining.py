@@ -96,7 +96,7 @@ def test_a_feature_that_only_moves_the_baseline_scales_a_relative_effect():
     relative.trees.nodes["feature"][~relative.trees.is_leaf] = 1
     nothing = drawn_ensemble(random, FEATURES, 0, 0, 2)
     model = replace(
-        drawn_model("log", BINNER), baseline=baseline, absolute=nothing, relative=relative, apart_share=0
+        drawn_model("log", BINNER), baseline=baseline, absolute=nothing, relative=relative, t_learner_share=0
     )
     s, s0 = np.exp(baseline.add_up(bins)[:, 0]), np.exp(brute_force(baseline, bins)[0][0])
     r, r0 = relative.add_up(bins) @ (-1, 1), brute_force(relative, bins)[0] @ (-1, 1)
@@ -113,9 +113,7 @@ def test_a_feature_that_only_moves_the_baseline_scales_a_relative_effect():
 def test_contributions_sum_to_the_uplift(kind, n_arms, depth, seed):
     model, bins = drawn_model(kind, BINNER, "abcd"[:n_arms], depth=depth, seed=seed), drawn_bins(seed, 140)
     base, contributions = explainer_of(model).explain(bins)
-    np.testing.assert_allclose(
-        base + contributions.sum(axis=0), model.estimate(bins).effects.max(axis=1), atol=1e-9
-    )
+    np.testing.assert_allclose(base + contributions.sum(axis=0), model.effects(bins).max(axis=1), atol=1e-9)
 
 
 @pytest.mark.parametrize("binary", [False, True])

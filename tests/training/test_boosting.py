@@ -47,14 +47,14 @@ def test_the_trees_of_some_shards_stand_for_all(small_shards, monkeypatch):
     every = support.boosting(frame, num_trees=20)
     monkeypatch.setattr(boosting, "_MOST_TREE_SHARDS", 4)
     some = support.boosting(frame, num_trees=20)
-    assert len(some.apart.trees) < 0.7 * len(every.apart.trees)
+    assert len(some.t_learner.trees) < 0.7 * len(every.t_learner.trees)
     assert error(some, frame) < 1.3 * error(every, frame)
 
 
 def test_a_simple_small_control_arm_is_modelled_apart():
     frame = datasets.local("criteo_like", 150_000)
     model = support.boosting(frame, feature_cols=[f"f{i}" for i in range(12)], outcome_col="visit")
-    assert model.apart_share > 0.1
+    assert model.t_learner_share > 0.1
     assert error(model, frame) < 0.3 * frame.true_uplift.var()
 
 

@@ -16,7 +16,7 @@ def fit(kind, frame, **options):
 
 def effects(kind, frame, **options):
     model = fit(kind, frame, **options)
-    return model.estimate(support.bins_of(model, frame)).effects
+    return model.effects(support.bins_of(model, frame))
 
 
 def confounded(frame):

@@ -1,0 +1,182 @@
+"""A model's scores as arithmetic on its ensembles' sums. Prediction, SQL and explanation all read it.
+
+Operators and numpy's functions, applied to a Term, give another Term. So a formula is written as if on
+arrays. To be exported, a function needs a spelling in `sql.scores`; to be explained, a rule in `contributions`.
+"""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import reduce, wraps
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+from numpy.lib.mixins import NDArrayOperatorsMixin
+
+from spark_uplift.trees.routing import Ensemble
+
+
+class Term(NDArrayOperatorsMixin):
+    """A value for each row: a function of other terms and of constants."""
+
+    __hash__ = object.__hash__
+
+    def __init__(self, function: Any, *arguments: Any) -> None:
+        self.function, self.arguments = function, arguments
+        self.inputs = [argument for argument in arguments if isinstance(argument, Term)]
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *arguments: Any, **options: Any) -> Any:
+        return Term(ufunc, *arguments) if method == "__call__" and not options else NotImplemented
+
+    def given(self, known: Mapping["Term", Any]) -> list[Any]:
+        """The arguments, with each term replaced by what is known of it."""
+        return [known[argument] if isinstance(argument, Term) else argument for argument in self.arguments]
+
+
+BINS = Term(None)  # [feature, row]: where every formula starts.
+
+
+def operation(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Lets a function of arrays take terms too."""
+
+    @wraps(function)
+    def deferred(*arguments: Any) -> Any:
+        term = Term(deferred, *arguments)
+        return term if term.inputs else function(*arguments)
+
+    return deferred
+
+
+@operation
+def add_up(ensemble: Ensemble, bins: np.ndarray) -> np.ndarray:
+    return ensemble.add_up(bins)
+
+
+@operation
+def output(matrix: np.ndarray, position: int) -> np.ndarray:
+    return matrix[:, position]
+
+
+def sums(ensemble: Ensemble) -> list[Term]:
+    """Each of the ensemble's outputs, summed over its trees."""
+    matrix = add_up(ensemble, BINS)
+    return [output(matrix, position) for position in range(ensemble.values.shape[1])]
+
+
+# These take any number of values, so that a formula for a hundred arms is no deeper than one for two.
+@operation
+def total(*values: Any) -> np.ndarray:
+    return reduce(np.add, values)
+
+
+@operation
+def greatest(*values: Any) -> np.ndarray:
+    return reduce(np.maximum, values)
+
+
+@operation
+def least(*values: Any) -> np.ndarray:
+    return reduce(np.minimum, values)
+
+
+@operation
+def argmax(*values: Any) -> np.ndarray:
+    """Among equals the first wins."""
+    top, position = values[0], np.zeros(np.shape(values[-1]), np.int32)
+    for candidate, value in enumerate(values[1:], 1):
+        top, position = np.maximum(top, value), np.maximum(position, (value > top) * np.int32(candidate))
+    return position
+
+
+@operation
+def choose(position: np.ndarray, *values: np.ndarray) -> np.ndarray:
+    return np.take_along_axis(np.stack(values), position[None], axis=0)[0] if len(values) > 1 else values[0]
+
+
+def ordered(results: Iterable[Term], known: Iterable[Term] = (BINS,)) -> list[Term]:
+    """The terms that lead from the known ones to the results, each once and after its inputs."""
+    seen, order = set(known), []
+
+    def visit(term: Term) -> None:
+        if term not in seen:
+            seen.add(term)
+            for earlier in term.inputs:
+                visit(earlier)
+            order.append(term)
+
+    for result in results:
+        visit(result)
+    return order
+
+
+def evaluate(results: Iterable[Term], known: Mapping[Term, Any]) -> dict[Term, Any]:
+    """The values of the results and of every term on the way to them."""
+    values = dict(known)
+    for term in ordered(results, known):
+        values[term] = term.function(*term.given(values))
+    return values
+
+
+def ensembles(results: Iterable[Term]) -> dict[Term, Ensemble]:
+    """Those that the results depend on, by the term that adds each one up."""
+    return {term: term.arguments[0] for term in ordered(results) if term.function is add_up}
+
+
+def possible_rate(control: Any, effects: Sequence[Any]) -> Any:
+    """Keeps rates within 0 and 1 by moving the level rather than the effects, which are the better known."""
+    return least(greatest(control, -least(0, *effects)), 1 - greatest(0, *effects))
+
+
+class Column(NamedTuple):
+    """A column that scoring adds."""
+
+    terms: Sequence[Term]  # One, or one for each key.
+    keys: tuple[str, ...] = ()  # If set, the column is a map.
+    labels: tuple[str, ...] = ()  # If set, the term is a position among these, and the column is text.
+    integer: bool = False
+
+    def array(self, values: Mapping[Term, np.ndarray]) -> np.ndarray:
+        if self.keys:
+            return np.column_stack([values[term] for term in self.terms])
+        return np.array(values[self.terms[0]], np.int32 if self.integer or self.labels else np.float64)
+
+
+class Formula(NamedTuple):
+    effects: Sequence[Term]  # By treatment.
+    best: Term  # The position among them of the effect that is the row's uplift.
+    columns: dict[str, Column]
+
+    @classmethod
+    def of(
+        cls,
+        arms: tuple[str, ...],
+        binary: bool,
+        control: Term,
+        effects: Sequence[Term],
+        margins: Sequence[Term] = (),
+        **others: Column,
+    ) -> Self:
+        """From the outcome without treatment, each treatment's effect, and half its interval's width."""
+        uplift, best = greatest(*effects), argmax(*effects)
+        control = possible_rate(control, effects) if binary else control
+        outcomes = [control, *(control + effect for effect in effects)]
+        if binary:
+            outcomes = [least(greatest(outcome, 0), 1) for outcome in outcomes]
+        columns = {
+            "uplift": Column([uplift]),
+            "best_arm": Column([argmax(0, *effects)], labels=arms),
+            "arm_uplift": Column(effects, keys=arms[1:]),
+            "arm_outcome": Column(outcomes, keys=arms),
+            **others,
+        }
+        if margins:
+            margin = choose(best, *margins)
+            columns |= {"uplift_lower": Column([uplift - margin]), "uplift_upper": Column([uplift + margin])}
+        return cls(effects, best, columns)
+
+    @property
+    def results(self) -> list[Term]:
+        return [term for column in self.columns.values() for term in column.terms]
+
+    def score(self, bins: np.ndarray) -> dict[str, np.ndarray]:
+        """Each column's values. A map is a matrix [row, key], and text is a position among its labels."""
+        values = evaluate(self.results, {BINS: bins})
+        return {name: column.array(values) for name, column in self.columns.items()}
