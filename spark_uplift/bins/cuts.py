@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from spark_uplift.bins.features import Binner, Feature, InputColumn, feature_values
 from spark_uplift.bins.layout import N_BINS
+from spark_uplift.bins.spellings import counted_levels
 
 NO_DOMINANT_BIN = -1
 _FEWEST_LEVEL_ROWS = 8
@@ -61,10 +61,7 @@ def _learn_cuts(values: pa.Array, copies: np.ndarray, categorical: bool, max_bin
     if not len(values):
         return ()
     if pa.types.is_string(values.type):
-        encoded = values.dictionary_encode()
-        order = pc.sort_indices(encoded.dictionary).to_numpy()
-        distinct = encoded.dictionary.to_numpy(zero_copy_only=False)[order]
-        counts = np.bincount(encoded.indices.to_numpy(), copies)[order]
+        distinct, counts = counted_levels(values, copies)
     else:
         # Adding makes -0.0 into 0.0.
         distinct, inverse = np.unique(values.to_numpy() + 0, return_inverse=True)
@@ -91,6 +88,7 @@ def learn_bins(
     for column in columns:
         for element, name in enumerate(column.feature_names):
             sample = next(values)
+            sample = sample.cast(pa.string()) if column.kind == "string" else sample
             present = ~sample.is_null(nan_is_null=True).to_numpy(zero_copy_only=False)
             cuts = _learn_cuts(
                 sample.filter(pa.array(present)), copies[present], column.categorical, max_bins

@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from spark_uplift.bins.layout import MISSING_BIN, N_BINS, OTHER_BIN
+from spark_uplift.bins.spellings import find_levels, level_keys
 from spark_uplift.errors import InputError
 from spark_uplift.numerics.jit import kernel
 
@@ -39,9 +40,11 @@ class InputColumn:
             )
 
     def unpack(self, values: pa.Array) -> list[pa.Array]:
-        """One Arrow array for each feature: strings, int64 or float64."""
+        """One Arrow array for each feature: strings, which may be dictionary-encoded, int64 or float64."""
         if self.kind == "string":
-            return [values.cast(pa.string())]
+            # A slice of a column keeps the whole column's dictionary, which may outnumber its rows.
+            encoded = pa.types.is_dictionary(values.type) and len(values.dictionary) <= len(values)
+            return [values if encoded else values.cast(pa.string())]
         if self.kind != "array":
             return [values.cast(pa.float64() if pa.types.is_floating(values.type) else pa.int64())]
         lengths = pc.list_value_length(values).drop_null().to_numpy()
@@ -97,6 +100,11 @@ class Feature:
         return len(self.cuts) + 2
 
     @cached_property
+    def keys(self) -> tuple[Any, ...]:
+        """The cuts as values are compared with them: text in its normal spelling."""
+        return level_keys(self.cuts) if self.kind == "string" else self.cuts
+
+    @cached_property
     def _float_cuts(self) -> np.ndarray:
         return np.array([*self.cuts, *[np.inf] * (N_BINS - len(self.cuts))], np.float64)
 
@@ -107,13 +115,24 @@ class Feature:
     def _search(self, values: np.ndarray, cuts: np.ndarray, bins: np.ndarray) -> None:
         _search_tiles(values, cuts, len(self.cuts).bit_length(), bins, np.empty((2, _TILE_ROWS), np.uint16))
 
+    def _text_bins(self, values: pa.Array) -> np.ndarray:
+        if pa.types.is_dictionary(values.type):
+            by_code = pa.array(self._text_bins(values.dictionary))
+            return by_code.take(values.indices).fill_null(MISSING_BIN).to_numpy()
+        found = find_levels(values.cast(pa.string()), pa.array(self.keys, pa.string()))
+        bins = (found + (OTHER_BIN + 1)).astype(np.uint8)
+        if values.null_count:
+            bins[values.is_null().to_numpy(zero_copy_only=False)] = MISSING_BIN
+        return bins
+
     def write_bins(self, values: pa.Array, bins: np.ndarray) -> None:
         exact = pa.types.is_integer(values.type) and self.kind not in ("number", "array")
-        if self.categorical:
-            levels = pa.array(self.cuts, pa.string() if self.kind == "string" else None)
-            if self.kind != "string" and not exact:
+        if self.kind == "string":
+            bins[:] = self._text_bins(values)
+        elif self.categorical:
+            if not exact:
                 values = pc.add(values.cast(pa.float64(), safe=False), 0.0)  # Adding makes -0.0 into 0.0.
-            position = pc.index_in(values, value_set=levels.cast(values.type, safe=False))
+            position = pc.index_in(values, value_set=pa.array(self.cuts).cast(values.type, safe=False))
             bins[:] = position.fill_null(-1).to_numpy() + OTHER_BIN + 1
             bins[values.is_null(nan_is_null=True).to_numpy(zero_copy_only=False)] = MISSING_BIN
         elif exact:  # Integers above 2**53 would collide as floats.

@@ -21,6 +21,8 @@ import pytest
 import spark_uplift
 from spark_uplift import InputError
 from spark_uplift.models.archive import to_bytes
+from spark_uplift.models.storage import read_saved
+from spark_uplift.tracking import _load_pyfunc
 
 SAVED = Path(__file__).with_name("saved")
 every_kind = pytest.mark.parametrize("kind", ["tree", "forest", "boosting"])
@@ -66,6 +68,43 @@ def test_a_version_1_model_opens_whole(kind):
     assert {name: after.read(name) for name in after.namelist()} == {
         name: before.read(name) for name in before.namelist()
     }
+
+
+@every_kind
+def test_a_model_logged_to_mlflow_by_version_0_1_opens(kind, rows, tmp_path):
+    (data,) = pq.read_table(SAVED / kind / "data")["chunk"].to_pylist()
+    (tmp_path / "model.npz").write_bytes(data)
+    (tmp_path / "scoring.json").write_text('{"format_version": 1}')
+    np.testing.assert_allclose(_load_pyfunc(str(tmp_path)).predict(rows).uplift, rows.uplift, atol=1e-12)
+
+
+@pytest.mark.parametrize(
+    ("kind", "learned", "other"),
+    [("tree", "Ko\u0308ln", "Köln"), ("boosting", "São\u00a0Paulo", "São Paulo")],
+)
+def test_a_version_1_model_knows_the_other_spellings_of_its_levels(kind, learned, other, rows):
+    model = spark_uplift.load(SAVED / kind)
+    own, alike, unknown = (model.predict(rows.assign(city=city)).uplift for city in (learned, other, "?"))
+    assert alike.equals(own) and not unknown.equals(own)
+
+
+@every_kind
+def test_a_model_saves_itself_and_replaces_only_when_told_to(kind, rows, tmp_path):
+    spark_uplift.load(SAVED / "tree").save(tmp_path / "model")
+    model = spark_uplift.load(SAVED / kind)
+    with pytest.raises(InputError, match=r"already exists.*overwrite=True"):
+        model.save(tmp_path / "model")
+    model.save(tmp_path / "model", overwrite=True)
+    assert to_bytes(spark_uplift.load(tmp_path / "model")) == to_bytes(model)
+
+
+@every_kind
+def test_spark_ml_opens_a_model_that_saved_itself(spark, kind, rows, tmp_path):
+    spark_uplift.load(SAVED / kind).save(path := str(tmp_path / "model"))
+    model = getattr(spark_uplift, f"Uplift{kind.title()}Model").load(path)
+    assert model.getOrDefault("control") == "none"
+    assert_as_released(model.explain(rows[INPUTS]).join(model.predict(rows)), rows)
+    assert read_saved(path)[0]["class"] == f"{type(model).__module__}.{type(model).__name__}"
 
 
 @pytest.mark.parametrize("name", ["tree", "forest", "boosting", "pipeline"])

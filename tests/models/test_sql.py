@@ -37,7 +37,13 @@ LEVELS = (
     " ",
     "$$",
     "%s{0}",
+    "Köln",
+    "Sa\u0303o\u00a0Paulo",
+    "Hu\u00ea\u0301",  # Neither composed nor decomposed.
+    "Zu\u0308rich",  # With the next, two spellings that a released model may hold apart.
+    "Zürich",
 )
+SPELLINGS = ["Ko\u0308ln", "São Paulo", "Sa\u0303o\u202fPaulo", "Hu\u1ebf", "Hue\u0302\u0301", "\u2007"]
 ARMS = ("no 'mail'", "a\\", "${env:HOME}")
 TEXT = 'it\'s a "na`me".\\ ${env:HOME}'
 NOON, HOUR = datetime(2024, 3, 10, 12, 0, 0, 1), 3_600_000_000
@@ -45,7 +51,7 @@ NOON_MICROS, DAY = (NOON - datetime(1970, 1, 1)) // timedelta(microseconds=1), 1
 MOMENTS = [NOON + timedelta(hours=hours, microseconds=gap) for hours in (-1, 0, 1) for gap in (0, 1)]
 # Name, kind, whether categorical, cuts, Arrow type, PostgreSQL type, and values on and around the cuts.
 COLUMNS = [
-    (TEXT, "string", True, LEVELS, pa.string(), "text", [*LEVELS, "unseen", "o'brien", "a\\\\b"]),
+    (TEXT, "string", True, LEVELS, pa.string(), "text", [*LEVELS, *SPELLINGS, "unseen", "o'brien", "a\\\\b"]),
     ("select", "number", False, (-1e-7, 0.1, 3e20), pa.float64(), "float8",
      [np.nan, np.inf, -np.inf, 0.1, np.nextafter(0.1, 1), -1e-7, 0.0, 4e20]),
     ("single", "number", False, (0.1, 0.7), pa.float32(), "float4", [0.1, 0.7, np.nan, 0.0, 1.0]),
@@ -75,6 +81,7 @@ BINNER = Binner(
         for i, name in enumerate(column.feature_names)
     ),
 )
+TEXT_ONLY = Binner(INPUTS[:1], BINNER.features[:1])  # So that every level has a score of its own.
 MODELS = {
     "stump": dict(kind="tree", depth=0),
     "small tree": dict(kind="tree", depth=4, arms=ARMS),
@@ -83,6 +90,8 @@ MODELS = {
     "large forest": dict(kind="forest", n_trees=30, depth=5, arms=ARMS),
     "small boosting": dict(kind="identity", n_trees=8, depth=2, binary=False, seed=1),
     "small log boosting": dict(kind="log", n_trees=6, depth=2, binary=False, seed=2),
+    "small boosting on text": dict(kind="identity", n_trees=8, depth=2, binner=TEXT_ONLY),
+    "large boosting on text": dict(kind="identity", n_trees=200, binner=TEXT_ONLY),
     "large logit boosting": dict(kind="logit", n_trees=70, arms=ARMS),
 }
 
@@ -146,7 +155,7 @@ def people(spark, rows, tmp_path_factory):
 
 @pytest.fixture(params=MODELS)
 def model(request):
-    return drawn_model(binner=BINNER, **MODELS[request.param])
+    return drawn_model(**{"binner": BINNER} | MODELS[request.param])
 
 
 def test_duckdb_gives_the_models_scores(model, rows):
@@ -195,7 +204,7 @@ def test_spark_gives_what_transform_does(spark, people, ansi):
 @pytest.mark.parametrize("dialect", ["spark", "postgres", "duckdb"])
 def test_the_models_above_take_both_forms(dialect):
     for name, options in MODELS.items():
-        query = drawn_model(binner=BINNER, **options).to_sql("t", dialect)
+        query = drawn_model(**{"binner": BINNER} | options).to_sql("t", dialect)
         assert ("uplift_slots" in query) == name.startswith("large")
 
 
@@ -208,12 +217,28 @@ def test_trained_models_are_exported(fit):
 
 
 @pytest.mark.parametrize("dialect", ["bigquery", "snowflake"])
+def test_the_dialects_that_are_not_run_find_every_spelling_once_translated(dialect):
+    feature, texts = BINNER.features[0], pa.array([*LEVELS, *SPELLINGS])
+    value = sqlglot.transpile(DIALECTS[dialect].value(replace(feature, column="x")), dialect, "duckdb")[0]
+    with duckdb.connect() as connection:
+        connection.register("_uplift_input", pa.table({"x": texts}))
+        found = connection.execute(f"SELECT {value.replace('NORMALIZE', 'nfc_normalize')} FROM _uplift_input")
+        assert [feature.keys.index(key) + 2 for (key,) in found.fetchall()] == list(TEXT_ONLY.bin([texts])[0])
+
+
+def test_a_hundred_arms_are_exported(rows):
+    model = drawn_model("forest", BINNER, [f"arm {k}" for k in range(100)], n_trees=2, depth=1)
+    assert_same_scores(in_duckdb(model, rows), expected(model, rows), rows.column_names)
+    assert sqlglot.parse_one(model.to_sql("t", "snowflake"), read="snowflake").named_selects[1] == "uplift"
+
+
+@pytest.mark.parametrize("dialect", ["bigquery", "snowflake"])
 def test_the_dialects_that_are_not_run_parse_with_their_text_intact(dialect):
     for kind in ("tree", "logit", "forest"):
         query = drawn_model(kind, BINNER, ARMS, n_trees=10, depth=4).to_sql("crm.people", dialect)
         (parsed,) = sqlglot.parse(query, read=dialect)
         assert parsed.named_selects[1:5] == ["uplift", "best_arm", "arm_uplift", "arm_outcome"]
-    assert {literal.name for literal in parsed.find_all(exp.Literal)} >= {*LEVELS, *ARMS}
+    assert {literal.name for literal in parsed.find_all(exp.Literal)} >= {*BINNER.features[0].keys, *ARMS}
     # sqlglot reads a dot in a BigQuery name as a separator, and BigQuery allows none.
     columns = {".".join(part.name for part in column.parts) for column in parsed.find_all(exp.Column)}
     assert f"_uplift_input.{TEXT}" in columns

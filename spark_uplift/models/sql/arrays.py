@@ -55,7 +55,7 @@ class Walker(ABC):
         bins = []
         for index in self._used:
             feature, x = self._features[index], value_name(index)
-            cuts = ", ".join(map(self.dialect.literal, feature.cuts))
+            cuts = ", ".join(map(self.dialect.literal, feature.keys))
             present = self._bin(x, cuts, feature.categorical) if cuts else "1"
             bins.append(f"CASE WHEN {x} IS NULL THEN 0 ELSE {present} END")
         return self._slots(",\n    ".join(bins or ["0"]))

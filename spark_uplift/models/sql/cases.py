@@ -16,7 +16,7 @@ def value_name(feature: int) -> str:
 
 def _condition(dialect: Dialect, feature: Feature, x: str, chosen: np.ndarray) -> str:
     """True where x is in a chosen bin. It is never true for a missing x."""
-    cuts, chosen = feature.cuts, chosen[1 : feature.n_bins]
+    cuts, chosen = feature.keys, chosen[1 : feature.n_bins]
     if chosen.all() or not chosen.any():
         return f"{x} IS NOT NULL" if chosen.any() else "FALSE"
     if feature.categorical:

@@ -6,6 +6,7 @@ would take longer to build than the query takes to run.
 
 import math
 import re
+import unicodedata
 from collections.abc import Iterable, Sequence
 from typing import Any, ClassVar
 
@@ -13,6 +14,7 @@ import sqlglot
 from sqlglot import exp
 
 from spark_uplift.bins.features import Feature
+from spark_uplift.bins.spellings import NO_BREAK_SPACES, normal_spelling
 from spark_uplift.errors import InputError, suggestion
 
 INPUT = "_uplift_input"  # The alias of the user's table.
@@ -37,6 +39,8 @@ class Dialect:
     without_nan = "NULLIF({0}, CAST('NaN' AS DOUBLE))"
     days: ClassVar[str]
     microseconds: ClassVar[str]
+    character = "CHR({0})"
+    normalised = ""  # Text in Unicode's NFC, where the engine has a function for it.
     element = "{0}[{1}]"
     exclude = "EXCLUDE"
     fence = ""  # Ends a stage, so that the planner does not copy its expressions into each use.
@@ -76,14 +80,42 @@ class Dialect:
             )
         return table.sql(self.name, comments=False)
 
+    def replaced(self, text: str, pairs: Pairs) -> str:
+        """The second of the pair whose first is `text`, or else `text`."""
+        return f"DECODE({text}, {_flat(pairs)}, {text})"
+
+    def _level(self, feature: Feature, text: str) -> str:
+        """Text as `Feature.keys` spells it. Only what the levels call for is normalised."""
+        normal = text
+        if any(" " in key for key in feature.keys):
+            for space in NO_BREAK_SPACES:
+                normal = f"REPLACE({normal}, {self.character.format(ord(space))}, ' ')"
+        plain_spaces = dict.fromkeys(map(ord, NO_BREAK_SPACES), " ")
+        others = {
+            spelling: normal_spelling(level)
+            for level in feature.cuts
+            for spelling in (
+                level.translate(plain_spaces),
+                unicodedata.normalize("NFD", normal_spelling(level)),
+            )
+            if spelling != normal_spelling(level)
+        }
+        if self.normalised and not all(level.translate(plain_spaces).isascii() for level in feature.cuts):
+            normal = self.normalised.format(normal)
+        elif others:
+            normal = self.replaced(normal, [(self.text(a), self.text(b)) for a, b in others.items()])
+        exact = ", ".join(self.text(key) for key in feature.keys if key != normal_spelling(key))
+        return f"CASE WHEN {text} IN ({exact}) THEN {text} ELSE {normal} END" if exact else normal
+
     def value(self, feature: Feature) -> str:
         """A feature as its cuts measure it, and NULL where it is missing."""
         column = self.column(feature.column)
+        if feature.kind == "string":
+            return self._level(feature, f"CAST({column} AS {self.string})")
         if feature.element is not None:
             column = self.element.format(column, feature.element + self.first_index)
         number = self.without_nan.format(f"CAST({column} AS {self.double})")
         return {
-            "string": f"CAST({column} AS {self.string})",
             "boolean": f"CAST({column} AS INTEGER)",
             # Not cast, so that large integers stay exact. The column may have become one of floats.
             "integer": f"CASE WHEN {number} IS NOT NULL THEN {column} END",
@@ -111,6 +143,7 @@ class Spark(Dialect):
     name = "spark"
     most_case_values = 150
     most_array_values = 1_000_000
+    character = "'\\u{0:04x}'"  # Its chr stops at 255.
     days = "unix_date({0})"
     # A cast of a timestamp without a zone would bring in the session's.
     microseconds = (
@@ -133,6 +166,9 @@ class Spark(Dialect):
         table = super().table(name)
         return f"IDENTIFIER({self.text(table)})" if "${" in table else table
 
+    def replaced(self, text: str, pairs: Pairs) -> str:
+        return f"coalesce(try_element_at({self.mapping(pairs)}, {text}), {text})"  # decode repeats `text`.
+
     def mapping(self, pairs: Pairs) -> str:
         return f"map({_flat(pairs)})"
 
@@ -151,6 +187,7 @@ class DuckDB(Dialect):
     most_case_values = 2_000
     most_array_values = 1_000_000
     first_index = 1
+    normalised = "nfc_normalize({0})"
     days = "({0} - DATE '1970-01-01')"
     microseconds = "epoch_us({0})"
 
@@ -169,6 +206,7 @@ class Postgres(Dialect):
     string = "text"
     first_index = 1
     without_nan = "NULLIF({0}, 'NaN')"
+    normalised = "normalize({0})"
     days = DuckDB.days
     microseconds = "(extract(EPOCH FROM {0}) * 1000000)"
     fence = " OFFSET 0"
@@ -204,6 +242,7 @@ class BigQuery(Dialect):
     most_bytes = 1_000_000
     double = "FLOAT64"
     without_nan = "IF(IS_NAN({0}), NULL, {0})"
+    normalised = "NORMALIZE({0})"
     days = "UNIX_DATE({0})"
     microseconds = "UNIX_MICROS(CAST({0} AS TIMESTAMP))"
     element = "{0}[OFFSET({1})]"
