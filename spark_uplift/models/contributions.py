@@ -38,13 +38,15 @@ class Explainer:
     def __init__(self, formula: Formula) -> None:
         self._formula = formula
         self._shaps = {term: TreeShap(ensemble) for term, ensemble in ensembles(formula.effects).items()}
-        self._usual = evaluate(formula.effects, {term: s.expected[None] for term, s in self._shaps.items()})
+        means = {matrix: shap.expected[None] for matrix, shap in self._shaps.items()}
+        self._usual = evaluate(ordered(formula.effects, means), means)
 
     def _share_out(self, effect: Term, bins: np.ndarray, sums: dict[Term, np.ndarray]) -> np.ndarray:
-        own, out = evaluate([effect], sums), np.zeros(bins.shape)
+        terms = ordered([effect], sums)
+        own, out = evaluate(terms, sums), np.zeros(bins.shape)
         multipliers: dict[Term, Any] = defaultdict(float, {effect: np.ones(bins.shape[1])})
         by_output: dict[Term, dict[int, np.ndarray]] = defaultdict(dict)
-        for term in reversed(ordered([effect], sums)):
+        for term in reversed(terms):
             if term.function is output:
                 matrix, position = term.arguments
                 by_output[matrix][position] = by_output[matrix].get(position, 0) + multipliers[term]

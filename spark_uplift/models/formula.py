@@ -1,7 +1,8 @@
 """A model's scores as arithmetic on its ensembles' sums. Prediction, SQL and explanation all read it.
 
 Operators and numpy's functions, applied to a Term, give another Term. So a formula is written as if on
-arrays. To be exported, a function needs a spelling in `sql.scores`; to be explained, a rule in `contributions`.
+arrays. To be exported, a function needs its SQL in `sql.arithmetic`; to be explained, its multipliers in
+`contributions`.
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -12,6 +13,8 @@ import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from spark_uplift.trees.routing import Ensemble
+
+_ROWS_AT_ONCE = 16_384  # So that the terms' values stay in the CPU's cache.
 
 
 class Term(NDArrayOperatorsMixin):
@@ -107,11 +110,15 @@ def ordered(results: Iterable[Term], known: Iterable[Term] = (BINS,)) -> list[Te
     return order
 
 
-def evaluate(results: Iterable[Term], known: Mapping[Term, Any]) -> dict[Term, Any]:
-    """The values of the results and of every term on the way to them."""
-    values = dict(known)
-    for term in ordered(results, known):
+def evaluate(results: Sequence[Term], known: Mapping[Term, Any]) -> dict[Term, Any]:
+    """The values of the results and of the known terms. Any other is dropped after its last use."""
+    values, terms, kept = dict(known), ordered(results, known), {*results, *known}
+    last_user = {earlier: term for term in terms for earlier in term.inputs if earlier not in kept}
+    for term in terms:
         values[term] = term.function(*term.given(values))
+        for earlier in term.inputs:
+            if last_user.get(earlier) is term:
+                values.pop(earlier, None)
     return values
 
 
@@ -133,10 +140,8 @@ class Column(NamedTuple):
     labels: tuple[str, ...] = ()  # If set, the term is a position among these, and the column is text.
     integer: bool = False
 
-    def array(self, values: Mapping[Term, np.ndarray]) -> np.ndarray:
-        if self.keys:
-            return np.column_stack([values[term] for term in self.terms])
-        return np.array(values[self.terms[0]], np.int32 if self.integer or self.labels else np.float64)
+    def empty(self, n_rows: int) -> np.ndarray:
+        return np.empty((len(self.terms), n_rows), np.int32 if self.integer or self.labels else np.float64)
 
 
 class Formula(NamedTuple):
@@ -178,5 +183,11 @@ class Formula(NamedTuple):
 
     def score(self, bins: np.ndarray) -> dict[str, np.ndarray]:
         """Each column's values. A map is a matrix [row, key], and text is a position among its labels."""
-        values = evaluate(self.results, {BINS: bins})
-        return {name: column.array(values) for name, column in self.columns.items()}
+        scores = {name: column.empty(bins.shape[1]) for name, column in self.columns.items()}
+        for start in range(0, bins.shape[1], _ROWS_AT_ONCE):
+            rows = slice(start, start + _ROWS_AT_ONCE)
+            values = evaluate(self.results, {BINS: np.ascontiguousarray(bins[:, rows])})
+            for name, column in self.columns.items():
+                for out, term in zip(scores[name], column.terms, strict=True):
+                    out[rows] = values[term]
+        return {name: array.T if self.columns[name].keys else array[0] for name, array in scores.items()}

@@ -62,6 +62,12 @@ def test_its_contributions_sum_to_its_uplift(formula):
     np.testing.assert_allclose(base + contributions.sum(axis=0), formula.score(BINNED)["uplift"], atol=1e-12)
 
 
+def test_rows_are_scored_alike_in_slices(formula, monkeypatch):
+    whole = formula.score(BINNED)
+    monkeypatch.setattr("spark_uplift.models.formula._ROWS_AT_ONCE", 64)
+    np.testing.assert_equal(formula.score(BINNED), whole)
+
+
 def test_a_term_that_is_used_twice_is_worked_out_once():
     calls = []
     shared = Term(lambda bins: calls.append(1) or 1.0 * bins[0], BINS)

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from spark_uplift.bins.features import Feature
 from spark_uplift.errors import InputError
 from spark_uplift.models.formula import Formula, ensembles, ordered, output
+from spark_uplift.models.sql.arithmetic import Stage, scoring_stages
 from spark_uplift.models.sql.arrays import WALKERS
 from spark_uplift.models.sql.cases import case_sums, value_name
 from spark_uplift.models.sql.dialects import INPUT, Dialect, find_dialect
-from spark_uplift.models.sql.scores import Stage, scoring_stages
 from spark_uplift.trees.routing import Ensemble, used_features
 
 _MOST_POSTGRES_FEATURES = 1_600  # A SELECT there has at most 1,664 columns.
