@@ -80,5 +80,5 @@ def test_equal_effects_go_to_the_first_treatment_and_no_gain_to_the_control():
     effects = [
         Term(lambda bins, values=values: np.array(values), BINS) for values in ([2, 0, -1.0], [2, 0, 1.0])
     ]
-    scores = Formula.of(("none", "a", "b"), False, effects[0], effects).score(BINNED)
+    scores = Formula.of(("none", "a", "b"), False, effects[0], effects).score(BINNED[:, :3])
     assert list(scores["best_arm"]) == [1, 0, 2]

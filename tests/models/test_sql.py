@@ -176,6 +176,13 @@ def test_spark_gives_the_models_scores(model, rows, spark, people):
     assert_same_scores(found, expected(model, rows), rows.column_names)
 
 
+def test_spark_adds_up_each_sum_once(spark, people):
+    """Its optimiser merges stages, and must not copy a sum into each of its uses."""
+    query = drawn_model("logit", BINNER, ARMS, n_trees=40).to_sql("new_people")
+    plan = spark.sql(f"EXPLAIN {query}").head()[0]
+    assert 0 < plan.count("aggregate(") <= query.count("aggregate(")
+
+
 def test_spark_reads_every_control_character_as_itself(spark):
     text = "".join(f"{chr(code)}12\\{chr(code)}" for code in range(128)) + "\\u0041\\${x}"
     assert spark.sql(f"SELECT {DIALECTS['spark'].text(text)}").head()[0] == text
