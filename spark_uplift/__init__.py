@@ -1,11 +1,11 @@
-"""Honest uplift trees, forests and boosting that train inside Spark."""
+"""Honest uplift trees, forests and boosting, in Spark or in one process."""
 
 from importlib import import_module
 from typing import Any
 
 __version__ = "0.1.0"
 
-# Names load on first use: executors import only what a task needs, and `load` works without pyspark.
+# Names load on first use: executors import only what a task needs, and a command only what it runs.
 _HOME_OF = {
     "InputError": "errors",
     "UpliftBoosting": "estimators",
@@ -29,14 +29,7 @@ __all__ = sorted(_HOME_OF)
 def __getattr__(name: str) -> Any:
     if name not in _HOME_OF:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    try:
-        return getattr(import_module(f"{__name__}.{_HOME_OF[name]}"), name)
-    except ModuleNotFoundError as error:
-        if (error.name or "").partition(".")[0] != "pyspark":
-            raise
-        from spark_uplift.errors import INSTALL_SPARK
-
-        raise ImportError(f"{name} needs pyspark. {INSTALL_SPARK}") from None
+    return getattr(import_module(f"{__name__}.{_HOME_OF[name]}"), name)
 
 
 def __dir__() -> list[str]:

@@ -5,7 +5,8 @@ from difflib import get_close_matches
 
 INSTALL_SPARK = 'Install it from the project folder with: pip install ".[spark]"'
 SOURCE_CHANGED = (
-    "The input changed while it was being read. Write it to a table or to Parquet first, and train on that."
+    "The input changed while it was being read: its source is not deterministic, or was written to meanwhile. "
+    "Write it to a table or to Parquet first, and use that copy."
 )
 
 
@@ -50,11 +51,3 @@ def refuse_taken(columns: Iterable[str], added: Iterable[str]) -> None:
     for name in columns:
         if name.casefold() in taken:
             raise InputError(f"The input already has a column {name!r}. Drop or rename it first.")
-
-
-def require_frame(function: str, df: object) -> None:
-    if not hasattr(df, "sparkSession"):
-        raise InputError(
-            f"{function} takes a Spark DataFrame, not {type(df).__module__}.{type(df).__name__}. "
-            "Make one with spark.createDataFrame or spark.read."
-        )

@@ -1,30 +1,18 @@
-"""The Spark ML Estimators and their models. Saved pipelines name this module, so it cannot move."""
+"""The public Estimators and their models. Saved pipelines name this module, so it cannot move."""
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
-from pyspark.ml import Estimator, Model
-from pyspark.ml.util import MLReadable, MLWritable
-from pyspark.sql import DataFrame
-
-from spark_uplift.errors import InputError, require_frame
-from spark_uplift.learners.boosting.shards import fit_boosting
-from spark_uplift.learners.common import with_importances
-from spark_uplift.learners.forest import fit_forest
-from spark_uplift.learners.tree import fit_tree
-from spark_uplift.models import base
+from spark_uplift.errors import InputError
+from spark_uplift.learners.fit import fit
+from spark_uplift.models.archive import FORMAT_VERSION, opened, to_bytes
 from spark_uplift.settings import BoostingSettings, ForestSettings, TreeSettings
-from spark_uplift.spark.loading import load, scan
-from spark_uplift.spark.params import SettingsParams, document
-from spark_uplift.spark.persistence import Reader, Writer
-from spark_uplift.spark.scoring import transform
-from spark_uplift.spark.session import FitSession
+from spark_uplift.spark_ml import Estimator, Model, Stage, documented
 
 if TYPE_CHECKING:
     import pandas as pd
 
 
-class _UpliftModel(Model, SettingsParams, MLReadable, MLWritable):
+class _UpliftModel(Model, Stage):
     """A thin shell over `local`."""
 
     kind: ClassVar[str]
@@ -37,28 +25,24 @@ class _UpliftModel(Model, SettingsParams, MLReadable, MLWritable):
                 f"This is a {local.kind} model, not a {self.kind} one. Load it with {wanted}.load."
             )
         self._trained = local
-        if self.hasParam("interval"):
+        if "interval" in self.get_params():
             self._setDefault(interval=local.interval)
 
     @property
     def local(self) -> Any:
-        """The same model without Spark. `interval` is the one parameter that still acts after fitting."""
-        return self._trained.with_interval(
-            self.getOrDefault("interval") if self.hasParam("interval") else None
-        )
+        """The same model without Spark ML. `interval` is the one parameter that still acts after fitting."""
+        return self._trained.with_interval(self.get_params().get("interval"))
 
-    def _transform(self, dataset: DataFrame) -> DataFrame:
-        return transform(dataset, self.local)
+    def _transform(self, dataset: Any) -> Any:
+        return self.local.transform(dataset)
 
-    def predict(self, frame: "pd.DataFrame") -> "pd.DataFrame":
-        """The columns that `transform` adds, for a pandas frame, with no Spark session."""
+    def predict(self, frame: Any) -> Any:
+        """Only the columns that `transform` adds, for a local table."""
         return self.local.predict(frame)
 
     def explain(self, df: Any) -> Any:
-        """A Spark or pandas frame with `uplift_base` and each feature's `contributions`: they sum to `uplift`."""
-        from spark_uplift.spark.explaining import explain
-
-        return explain(df, self.local) if hasattr(df, "sparkSession") else self.local.explain(df)
+        """The table with `uplift_base` and each feature's `contributions`, which sum to `uplift`."""
+        return self.local.explain(df)
 
     def to_sql(self, table: str, dialect: str = "spark") -> str:
         """A SELECT that scores `table`, in spark, duckdb, postgres, bigquery or snowflake SQL."""
@@ -82,12 +66,12 @@ class _UpliftModel(Model, SettingsParams, MLReadable, MLWritable):
     def __repr__(self) -> str:
         return repr(self.local)
 
-    def write(self) -> Writer:
-        return Writer(self, self.local)
+    def _saved(self) -> tuple[dict[str, Any], bytes]:
+        return {"spark_uplift": {"format_version": FORMAT_VERSION}}, to_bytes(self.local)
 
     @classmethod
-    def read(cls) -> Reader:
-        return Reader(cls, with_model=True)
+    def _from_saved(cls, path: str, metadata: dict[str, Any], data: bytes | None) -> Self:
+        return cls(opened(path, metadata, data))
 
 
 class UpliftTreeModel(_UpliftModel):
@@ -119,54 +103,31 @@ class UpliftBoostingModel(_UpliftModel):
 _MODEL_OF_KIND = {model.kind: model for model in (UpliftTreeModel, UpliftForestModel, UpliftBoostingModel)}
 
 
-class _UpliftEstimator(Estimator, SettingsParams, MLReadable, MLWritable):
-    _train: ClassVar[Callable[..., base.Model]]
-    _usual_passes: ClassVar[int]  # Sizes the progress bar.
-
+class _UpliftEstimator(Estimator, Stage):
     def __init__(self, **settings: Any) -> None:
         super().__init__(**settings)
 
-    def _fit(self, dataset: DataFrame) -> Any:
-        settings = self._settings()
-        require_frame("fit", dataset)
-        with FitSession(dataset.sparkSession, type(self).__name__) as session:
-            session.expect(self._usual_passes)
-            session.report("checking the experiment")
-            source, intake, typical = load(session, dataset, scan(dataset, settings), settings)
-            local = type(self)._train(source, intake, settings)
-        model = _MODEL_OF_KIND[local.kind](with_importances(local, typical))
-        return self._copyValues(model._resetUid(self.uid))
-
-    def write(self) -> Writer:
-        return Writer(self)
-
-    @classmethod
-    def read(cls) -> Reader:
-        return Reader(lambda _: cls(), with_model=False)
+    def _fit(self, dataset: Any) -> Any:
+        local = fit(dataset, self._settings())
+        return _MODEL_OF_KIND[local.kind](local)._resetUid(self.uid).setParams(**self._given_params())
 
 
-@document
+@documented
 class UpliftTree(_UpliftEstimator):
     """One honest tree: a few readable segments, each with its effect and an interval."""
 
     settings_class = TreeSettings
-    _train = fit_tree
-    _usual_passes = 13
 
 
-@document
+@documented
 class UpliftForest(_UpliftEstimator):
     """An honest forest: an effect for each row, with an interval if asked."""
 
     settings_class = ForestSettings
-    _train = fit_forest
-    _usual_passes = 16
 
 
-@document
+@documented
 class UpliftBoosting(_UpliftEstimator):
     """Boosting on the R-loss: the most accurate effects, with nothing to tune."""
 
     settings_class = BoostingSettings
-    _train = fit_boosting
-    _usual_passes = 6

@@ -1,6 +1,9 @@
 """Every training parameter, declared once for the Estimators, the config file and the flags."""
 
-from dataclasses import dataclass, field, fields
+import math
+from collections.abc import Mapping
+from dataclasses import Field, dataclass, field, fields
+from decimal import Decimal
 from numbers import Integral, Real
 from typing import Any
 
@@ -10,6 +13,7 @@ CRITERIA = ("causal", "kl", "ed", "chi2", "cts", "ddp", "iddp", "it", "cit")
 
 USUAL_LEVEL = 0.95  # Of the intervals that are shown without being asked for.
 
+_MEASURES = ("outcome_col", "weight_col", "propensity_col")
 MAX_FEATURES = 5_000
 MAX_ARMS = 100
 MAX_DEPTH = 64
@@ -19,7 +23,7 @@ MAX_NODES = 20_000_000
 
 def parameter(
     default: Any,
-    kind: type,
+    kind: Any,
     doc: str,
     *,
     choices: tuple[str, ...] = (),
@@ -51,14 +55,23 @@ def checked_value(name: str, value: Any, kind: type, choices: tuple[str, ...], w
     return value
 
 
-def require_distinct(treatment_col: str, outcome_col: str) -> None:
-    if treatment_col.casefold() == outcome_col.casefold():
-        raise InputError(f"{outcome_col!r} is both treatment_col and outcome_col. Change one.")
+def _checked_field(spec: Field[Any], value: Any) -> Any:
+    kind, choices, within = (spec.metadata[key] for key in ("kind", "choices", "within"))
+    return value if kind is Any else checked_value(spec.name, value, kind, choices, within)
+
+
+def checked_number(name: str, value: Any) -> float:
+    """A finite number that is not negative."""
+    if isinstance(value, bool) or not isinstance(value, Real | Decimal):
+        raise InputError(f"{name} must be a number, not {value!r}.")
+    if not 0 <= float(value) < math.inf:
+        raise InputError(f"{name} must be finite and not negative, not {value!r}.")
+    return float(value)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings:
-    """What all three estimators take. A size left at None is chosen from the data."""
+class Roles:
+    """Which column of an experiment is which."""
 
     feature_cols: list[str] = parameter(None, list, "Raw feature columns. Nulls are allowed.")
     categorical_cols: list[str] | None = parameter(
@@ -72,6 +85,47 @@ class Settings:
     propensity_col: str | None = parameter(
         None, str, "The known probability of the arm that the row received."
     )
+
+    def __post_init__(self) -> None:
+        for spec in fields(self):
+            value = getattr(self, spec.name)
+            if value is not None or spec.default is not None:
+                object.__setattr__(self, spec.name, _checked_field(spec, value))
+        features = [name.casefold() for name in self.feature_cols or ()]
+        if len(set(features)) < len(features):
+            repeated = {name for name in self.feature_cols if features.count(name.casefold()) > 1}
+            raise InputError(f"feature_cols lists {listing(sorted(repeated))} more than once.")
+        for role in ("treatment_col", "outcome_col", "id_col", "propensity_col"):
+            name = getattr(self, role)
+            if name is not None and name.casefold() in features:
+                raise InputError(
+                    f"{name!r} is the {role}, so it cannot be a feature. Take it out of feature_cols."
+                )
+        if self.treatment_col.casefold() == self.outcome_col.casefold():
+            raise InputError(f"{self.outcome_col!r} is both treatment_col and outcome_col. Change one.")
+        for name in self.categorical_cols or ():
+            if features and name.casefold() not in features:
+                hint = suggestion(name, self.feature_cols or ())
+                raise InputError(f"categorical_cols has {name!r}, which is not in feature_cols. {hint}")
+
+    @property
+    def column_roles(self) -> dict[str, str]:
+        return column_roles(vars(self))
+
+
+def column_roles(given: Mapping[str, Any]) -> dict[str, str]:
+    """What each column that these parameters name is for, which gives it its type where a file has none."""
+    roles = dict.fromkeys(given.get("feature_cols") or (), "feature")
+    roles |= dict.fromkeys(given.get("categorical_cols") or (), "label")
+    single = {"id_col": "label", "treatment_col": "arm"} | dict.fromkeys(_MEASURES, "measure")
+    names = {name: given.get(name) or getattr(Roles, name) for name in single}
+    return roles | {column: single[name] for name, column in names.items() if column}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings(Roles):
+    """What all three estimators take. A size left at None is chosen from the data."""
+
     adjust: bool = parameter(True, bool, "Remove the baseline outcome's noise, and correct for confounding.")
     max_depth: int | None = parameter(None, int, "The most levels of splits.", within=(0, MAX_DEPTH))
     min_samples_leaf: int | None = parameter(
@@ -90,30 +144,9 @@ class Settings:
     )
 
     def __post_init__(self) -> None:
-        for spec in fields(self):
-            value = getattr(self, spec.name)
-            if value is not None or spec.default is not None:
-                object.__setattr__(self, spec.name, checked_setting(spec.name, value))
+        super().__post_init__()
         if not self.feature_cols:
             raise InputError("feature_cols is required: list the columns known before the treatment.")
-        self._check_roles()
-
-    def _check_roles(self) -> None:
-        features = [name.casefold() for name in self.feature_cols]
-        if len(set(features)) < len(features):
-            repeated = {name for name in self.feature_cols if features.count(name.casefold()) > 1}
-            raise InputError(f"feature_cols lists {listing(sorted(repeated))} more than once.")
-        for role in ("treatment_col", "outcome_col", "id_col", "propensity_col"):
-            name = getattr(self, role)
-            if name is not None and name.casefold() in features:
-                raise InputError(
-                    f"{name!r} is the {role}, so it cannot be a feature. Take it out of feature_cols."
-                )
-        require_distinct(self.treatment_col, self.outcome_col)
-        for name in self.categorical_cols or ():
-            if name.casefold() not in features:
-                hint = suggestion(name, self.feature_cols)
-                raise InputError(f"categorical_cols has {name!r}, which is not in feature_cols. {hint}")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -187,6 +220,4 @@ PARAMETERS = {
 
 def checked_setting(name: str, value: Any) -> Any:
     """One parameter's value, wherever it was given, held to that parameter's declaration."""
-    return checked_value(
-        name, value, *(PARAMETERS[name].metadata[key] for key in ("kind", "choices", "within"))
-    )
+    return _checked_field(PARAMETERS[name], value)

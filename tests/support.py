@@ -1,83 +1,38 @@
-"""Training on pandas frames with no JVM, through the same intake and fitting code as Spark uses."""
+"""Short ways to fit on a pandas frame, and a stand-in for a cluster that needs no JVM."""
 
 import pickle
+from functools import reduce
 
 import numpy as np
 import pandas as pd
-import pyarrow as pa
 
-from spark_uplift.bins.features import InputColumn
-from spark_uplift.bins.intake import Facts, Intake
-from spark_uplift.experiment.arms import arm_name, order_arms
-from spark_uplift.learners.boosting.shards import fit_boosting
-from spark_uplift.learners.common import require_fitting_outcome, with_importances
-from spark_uplift.learners.forest import fit_forest
-from spark_uplift.learners.tree import fit_tree
-from spark_uplift.models.frames import arrow_kind, frame_arrays
+from spark_uplift.learners.fit import fit
 from spark_uplift.numerics.hashes import hash_of
 from spark_uplift.settings import BoostingSettings, ForestSettings, TreeSettings
-from spark_uplift.trees.source import LocalSource
-
-
-def prepare(frame, settings, batch_rows=None):
-    """The source, the intake and some typical rows' bins."""
-    values = order_arms(
-        frame[settings.treatment_col].unique().tolist(), settings.control, settings.treatment_col
-    )
-    arm = frame[settings.treatment_col].map({value: i for i, value in enumerate(values)}).to_numpy(np.int32)
-    outcome = frame[settings.outcome_col].to_numpy(float)
-    columns = []
-    for name in settings.feature_cols:
-        kind = arrow_kind(pa.array(frame[name], from_pandas=True).type)
-        categorical = kind == "string" or name in (settings.categorical_cols or ())
-        columns.append(
-            InputColumn(name, kind, categorical, len(frame[name].iloc[0]) if kind == "array" else 1)
-        )
-    arrays = {f"c{i}": array for i, array in enumerate(frame_arrays(frame, columns))}
-    arrays |= {"arm": arm, "outcome": outcome}
-    for role in ("weight", "propensity"):
-        if name := getattr(settings, f"{role}_col"):
-            arrays[role] = frame[name].to_numpy(float)
-    if settings.id_col:
-        arrays["id"] = _id_hashes(frame[settings.id_col])
-    rows = np.bincount(arm)
-    facts = Facts(
-        arms=tuple(map(arm_name, values)),
-        rows=tuple(rows.tolist()),
-        mean_outcomes=tuple(np.bincount(arm, outcome) / rows),
-        binary=bool(np.isin(outcome, (0, 1)).all()),
-        lowest=outcome.min(),
-        highest=outcome.max(),
-        largest_weight=arrays["weight"].max() if settings.weight_col else None,
-        least_propensity=arrays["propensity"].min() if settings.propensity_col else None,
-        propensities_complete=True,
-    )
-    require_fitting_outcome(settings, facts)
-    table = pa.table(arrays)
-    intake, typical = Intake.learn(facts, columns, table, settings, repetitive=False)
-    blocks = list(intake.finished(intake.blocks(table.to_batches())))
-    if batch_rows:
-        starts = [(block, start) for block in blocks for start in range(0, len(block), batch_rows)]
-        blocks = [
-            block.take(np.arange(start, min(start + batch_rows, len(block)))) for block, start in starts
-        ]
-    return LocalSource(blocks, intake.profile, intake.target, len(values)), intake, typical
-
-
-def _id_hashes(ids):
-    return pd.util.hash_array(ids.to_numpy()).view(np.int64)
+from spark_uplift.tables.arrow.table import ArrowTable
+from spark_uplift.tables.expressions import Plain
+from spark_uplift.tables.frames import as_table
+from spark_uplift.tables.snapshot import LocalSnapshot
 
 
 def buckets(ids, seed=0):
     """The bucket that a fit with `id_col` gives each row."""
-    return (hash_of(seed, _id_hashes(ids)) >> np.uint64(56)).astype(int)
+    table = as_table(pd.DataFrame({"id": ids}))
+    hashes = table.collect({"id": table.id_hash("id")})["id"].to_numpy()
+    return (hash_of(seed, hashes) >> np.uint64(56)).astype(int)
 
 
 def bins_of(model, frame):
-    return model.binner.bin(frame_arrays(frame, model.binner.columns))
+    return model.binner.bin(
+        as_table(frame).collect({c.name: Plain(c.name) for c in model.binner.columns}).columns
+    )
 
 
-class ScatteredSource(LocalSource):
+def _sent(value):
+    return pickle.loads(pickle.dumps(value))
+
+
+class ScatteredSnapshot(LocalSnapshot):
     """Stands for a cluster: each block is summed apart, and jobs and results travel as pickles."""
 
     remote = True
@@ -96,32 +51,44 @@ class ScatteredSource(LocalSource):
     def gather(self, jobs, step):
         return _sent([job.run(_sent([job.select(block) for block in self.blocks])) for job in _sent(jobs)])
 
+    def reduce(self, summarise, merge, step):
+        return reduce(merge, [_sent(summarise(block)) for block in reversed(self.blocks)])
 
-def _sent(value):
-    return pickle.loads(pickle.dumps(value))
+
+def in_blocks(frame, block_rows=None, scattered=False):
+    """A table whose snapshot has blocks of this size, and may stand for a cluster."""
+
+    class Blocked(ArrowTable):
+        remote = True
+
+        def snapshot(self, reads, recipe, progress):
+            blocks = [
+                block.take(np.arange(start, min(start + (block_rows or len(block)), len(block))))
+                for block in super().snapshot(reads, recipe, progress).blocks
+                for start in range(0, len(block), block_rows or len(block) or 1)
+            ]
+            return (ScatteredSnapshot if scattered else LocalSnapshot)(blocks, recipe.tally)
+
+    return Blocked(**vars(as_table(frame)))
 
 
-def _fit(fit, settings_class, frame, options):
-    """Beside the settings, `options` may have `batch_rows`, the size of a block, and `scattered`."""
-    batch_rows, scattered = options.pop("batch_rows", None), options.pop("scattered", False)
+def _fit(settings_class, frame, batch_rows=None, scattered=False, **options):
     options.setdefault("feature_cols", [name for name in frame if name.startswith("x")])
-    settings = settings_class(**options)
-    source, intake, typical = prepare(frame, settings, batch_rows)
-    if scattered:
-        source = ScatteredSource(source.blocks, source.profile, intake.target, source.census.n_arms)
-    return with_importances(fit(source, intake, settings), typical)
+    if batch_rows or scattered:
+        frame, options = in_blocks(frame, batch_rows, scattered), options | {"execution": "cluster"}
+    return fit(frame, settings_class(**options))
 
 
 def tree(frame, **options):
-    return _fit(fit_tree, TreeSettings, frame, options)
+    return _fit(TreeSettings, frame, **options)
 
 
 def forest(frame, **options):
-    return _fit(fit_forest, ForestSettings, frame, options)
+    return _fit(ForestSettings, frame, **options)
 
 
 def boosting(frame, **options):
-    return _fit(fit_boosting, BoostingSettings, frame, options)
+    return _fit(BoostingSettings, frame, **options)
 
 
 def mixed(n, seed=0, n_arms=2, binary=False):

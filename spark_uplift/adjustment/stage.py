@@ -25,7 +25,7 @@ from spark_uplift.numerics.links import LINKS
 from spark_uplift.numerics.threads import N_CORES
 from spark_uplift.settings import BoostingSettings, Settings
 from spark_uplift.trees.routing import Ensemble
-from spark_uplift.trees.source import Source
+from spark_uplift.trees.source import Source, target_for
 
 _SAMPLE_ROWS = 300_000
 _SAMPLE_VALUES = 8_000_000
@@ -192,7 +192,7 @@ def adjust(source: Source, intake: Intake, settings: Settings) -> tuple[Source, 
     weight, shares = intake.largest_weight, adjustment.shares
     if adjustment.propensities:
         weight = (weight or 1) * shares.max() * np.sum(1 / shares)
-    target = intake.target_for(weight, bool(adjustment.baselines))
+    target = target_for(intake, weight, bool(adjustment.baselines), source.coarse)
     return source.rewritten(
         adjustment.apply, target, isinstance(settings, BoostingSettings), "adjusting the rows"
     ), adjustment

@@ -5,6 +5,7 @@ identical rows on one side of every sample split and bias both sides. So the cop
 row are numbered, and the number is hashed too; as the copies are identical, their order is immaterial.
 """
 
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -12,7 +13,7 @@ import numpy as np
 from spark_uplift.bins.blocks import Block
 from spark_uplift.bins.layout import N_BAGS, bag_masks
 from spark_uplift.numerics.hashes import hash_of
-from spark_uplift.numerics.jit import kernel
+from spark_uplift.tables.copies import CopyCounter
 
 
 def _with_labels(block: Block, bucket_hashes: np.ndarray, shard_hashes: np.ndarray) -> Block:
@@ -31,56 +32,15 @@ def labelled_by_content(block: Block) -> Block:
     return _with_labels(block, hashes, hashes)
 
 
-def row_keys(block: Block) -> np.ndarray:
-    """Equal for the rows that are copies of each other, labels included. Never zero."""
-    labels = block.shard_key.astype(np.uint64) << np.uint64(8) | block.bucket
-    return hash_of(block.content_hashes(), labels) | np.uint64(1)
-
-
-def labelled_as_first_copies(block: Block, seed: int) -> Block:
-    """The labels that a CopyNumberer gives to rows that have no other copy."""
-    hashes = hash_of(seed, row_keys(block), 0)
-    return _with_labels(block, hashes, hashes)
-
-
-@kernel
-def _count_in(keys: np.ndarray, amounts: np.ndarray, table: np.ndarray, before: np.ndarray) -> int:
-    """Add to an open-addressed table of (key, count), noting each count before. Returns the new keys."""
-    mask = np.uint64(len(table) - 1)
-    added = 0
-    for i in range(len(keys)):
-        slot = (keys[i] >> np.uint64(1)) & mask
-        while table[slot, 0] != 0 and table[slot, 0] != keys[i]:
-            slot = (slot + np.uint64(1)) & mask
-        added += table[slot, 0] == 0
-        table[slot, 0] = keys[i]
-        before[i] = table[slot, 1]
-        table[slot, 1] += amounts[i]
-    return added
-
-
-class CopyNumberer:
-    """Labels rows by their copy number. One numberer must see all the copies of a row."""
-
-    def __init__(self, seed: int, keep_buckets: bool) -> None:
-        self._seed, self._keep_buckets = seed, keep_buckets
-        self._table = np.zeros((1, 2), np.uint64)
-        self._n_keys = 0
-
-    def _count(self, keys: np.ndarray, amounts: np.ndarray) -> np.ndarray:
-        before = np.empty_like(keys)
-        self._n_keys += _count_in(keys, amounts, self._table, before)
-        return before
-
-    def label(self, block: Block) -> Block:
-        if (needed := 3 * (self._n_keys + len(block)) // 2) >= len(self._table):
-            keys, counts = self._table[self._table[:, 0] != 0].T.copy()
-            self._table, self._n_keys = np.zeros((1 << needed.bit_length(), 2), np.uint64), 0
-            self._count(keys, counts)
-        keys = row_keys(block)
-        hashes = hash_of(self._seed, keys, self._count(keys, np.ones_like(keys)))
+def with_copies_numbered(blocks: Iterable[Block], seed: int, keep_buckets: bool) -> Iterator[Block]:
+    """Labelled by their copy numbers. `blocks` must hold every copy of each of their rows."""
+    counter = CopyCounter()
+    for block in blocks:
+        labels = block.shard_key.astype(np.uint64) << np.uint64(8) | block.bucket
+        keys = hash_of(block.content_hashes(), labels) | np.uint64(1)
+        hashes = hash_of(seed, keys, counter.count(keys))
         labelled = _with_labels(block, hashes, hashes)
-        return replace(labelled, bucket=block.bucket) if self._keep_buckets else labelled
+        yield replace(labelled, bucket=block.bucket) if keep_buckets else labelled
 
 
 def draw_bags(allowed: np.ndarray, count: int, *keys: np.ndarray | int) -> np.ndarray:

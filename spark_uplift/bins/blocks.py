@@ -9,12 +9,12 @@ import numpy as np
 
 from spark_uplift.bins.cuts import NO_DOMINANT_BIN
 from spark_uplift.bins.layout import BUCKETS_PER_BAG, N_BAGS, N_BUCKETS, N_SHARD_KEYS
-from spark_uplift.numerics.hashes import combine
+from spark_uplift.numerics.hashes import combine, hash_of
 from spark_uplift.numerics.jit import kernel
+from spark_uplift.tables.snapshot import joined
 
 CHUNK_ROWS = 4096  # A chunk's columns and cells stay in the CPU's cache while many trees visit it.
 _BLOCK_ROWS = 1 << 19
-_BLOCK_BYTES = 32 << 20
 _PATTERN_FEATURES = 16
 _ROW_ARRAYS = ("arm", "outcome", "weight", "baseline", "bucket", "shard_key")
 
@@ -84,21 +84,39 @@ class Block:
     shard_key: np.ndarray  # uint16
     weight: np.ndarray | None = None  # float64
     baseline: np.ndarray | None = None  # float32, less the outcome's centre
+    extra: dict[str, np.ndarray] = field(default_factory=dict)  # Any further values of each row.
     # Indexes of `bins` and `bucket`, which `with_values` hands on.
     _derived: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)
+
+    @classmethod
+    def unlabelled(
+        cls, arm: np.ndarray, outcome: np.ndarray, bins: np.ndarray | None = None, **more: Any
+    ) -> Self:
+        """Rows that still need their buckets and shard keys: see `bags`."""
+        bins = np.empty((0, len(arm)), np.uint8) if bins is None else bins
+        labels = np.zeros(len(arm), np.uint8), np.zeros(len(arm), np.uint16)
+        return cls(bins, arm.astype(np.uint8), outcome, *labels, **more)
 
     def __len__(self) -> int:
         return len(self.arm)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"bins": self.bins, **{name: getattr(self, name) for name in _ROW_ARRAYS}, "_derived": {}}
+        return {name: getattr(self, name) for name in ("bins", *_ROW_ARRAYS, "extra")} | {"_derived": {}}
 
-    def _row_arrays(self) -> dict[str, np.ndarray]:
-        return {name: array for name in _ROW_ARRAYS if (array := getattr(self, name)) is not None}
+    def arrays(self) -> dict[str, np.ndarray]:
+        """All that each row has but its bins, by name."""
+        return {
+            name: array for name in _ROW_ARRAYS if (array := getattr(self, name)) is not None
+        } | self.extra
+
+    @classmethod
+    def _of_arrays(cls, bins: np.ndarray, arrays: dict[str, Any]) -> Self:
+        own = {name: arrays.pop(name) for name in _ROW_ARRAYS if name in arrays}
+        return cls(bins, **own, extra=arrays)
 
     @property
     def nbytes(self) -> int:
-        return self.bins.nbytes + sum(array.nbytes for array in self._row_arrays().values())
+        return self.bins.nbytes + sum(array.nbytes for array in self.arrays().values())
 
     @property
     def bag(self) -> np.ndarray:
@@ -113,18 +131,18 @@ class Block:
     def join(cls, blocks: Sequence[Self]) -> Self:
         if len(blocks) == 1:
             return blocks[0]
-        arrays: Any = {
-            name: np.concatenate([getattr(block, name) for block in blocks], axis=-1)
-            for name in ("bins", *blocks[0]._row_arrays())
-        }
-        return cls(**arrays)
+        parts = [block.arrays() for block in blocks]
+        arrays = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+        return cls._of_arrays(np.concatenate([block.bins for block in blocks], axis=1), arrays)
 
     def take(self, rows: np.ndarray) -> Self:
         """The rows at these positions."""
         bins = np.empty((len(self.bins), len(rows)), np.uint8)
         _take_columns(self.bins, rows.astype(np.uint32), bins)
-        arrays: Any = {name: array.take(rows) for name, array in self._row_arrays().items()}
-        return type(self)(bins=bins, **arrays)
+        return self._of_arrays(bins, {name: array.take(rows) for name, array in self.arrays().items()})
+
+    def without_shard_keys(self) -> Self:
+        return replace(self, shard_key=np.zeros_like(self.shard_key))
 
     def in_shard_keys(self, first: int, stop: int) -> Self:
         if (first, min(stop, N_SHARD_KEYS)) == (0, N_SHARD_KEYS):
@@ -155,6 +173,10 @@ class Block:
             hashes ^= (self.weight + 0.0).view(np.uint64)
         _hash_rows(self.bins[:1], self.arm, hashes)
         _hash_rows(self.bins, self.arm, hashes)
+        if self.extra or not len(self.bins):
+            return hash_of(
+                hashes, self.arm, *(values.view(f"u{values.itemsize}") for values in self.extra.values())
+            )
         return hashes
 
     @property
@@ -186,21 +208,6 @@ class Block:
         return self._derived["minorities"]
 
 
-def batched(blocks: Iterable[Block], max_bytes: float, max_rows: float = np.inf) -> Iterator[list[Block]]:
-    """Consecutive blocks, in lists that end once they reach either limit."""
-    batch: list[Block] = []
-    n_bytes = n_rows = 0
-    for block in blocks:
-        batch.append(block)
-        n_bytes, n_rows = n_bytes + block.nbytes, n_rows + len(block)
-        if n_bytes >= max_bytes or n_rows >= max_rows:
-            yield batch
-            batch.clear()  # The caller's loop variable would keep these alive while the next ones load.
-            n_bytes = n_rows = 0
-    if n_rows:
-        yield batch
-
-
 def _patterns(rows: Block, dominant: np.ndarray) -> np.ndarray:
     """A byte that hashes a row's arm and which of its features are in their dominant bins."""
     patterns = rows.arm.copy()
@@ -216,8 +223,7 @@ def repacked(blocks: Iterable[Block], dominant: np.ndarray) -> Iterator[Block]:
     Within a bucket, rows of one pattern lie together. On sparse features that halves the compressed bytes,
     which every pass must move.
     """
-    for batch in batched(blocks, _BLOCK_BYTES, _BLOCK_ROWS):
-        rows = Block.join(batch)
+    for rows in joined(blocks):
         order = np.argsort(
             rows.bucket.astype(np.uint16) << np.uint16(8) | _patterns(rows, dominant), kind="stable"
         )

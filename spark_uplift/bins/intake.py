@@ -1,132 +1,79 @@
-"""Checked columns in, labelled blocks out."""
+"""From a scanned experiment to a snapshot of binned, labelled blocks.
 
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+The table is read three times: the scan, a sample that sets the bins (up to three tries, if most rows are
+copies), and the pass that bins every row. All that follows comes from the snapshot that the last one makes.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 from typing import Any, Self
 
 import numpy as np
-import pyarrow as pa
 
-from spark_uplift.bins.bags import CopyNumberer, labelled_by_content, labelled_by_id
+from spark_uplift.bins.bags import labelled_by_content, labelled_by_id, with_copies_numbered
 from spark_uplift.bins.blocks import Block, repacked
 from spark_uplift.bins.cuts import BinProfile, learn_bins, profile_bins
-from spark_uplift.bins.features import Binner, InputColumn
+from spark_uplift.bins.features import Binner, Feature, InputColumn
+from spark_uplift.bins.grids import bins_by_code, choose_grids
 from spark_uplift.errors import SOURCE_CHANGED, InputError
+from spark_uplift.experiment.sample import Sample
+from spark_uplift.experiment.scan import Experiment
 from spark_uplift.numerics.hashes import hash_of
-from spark_uplift.settings import ForestSettings, Settings
-from spark_uplift.trees.cells import COUNTED, Target
-from spark_uplift.trees.criteria import FREE_LEVELS
+from spark_uplift.tables.expressions import Expression, Flag, Grid
+from spark_uplift.tables.progress import Progress
+from spark_uplift.tables.snapshot import LocalSnapshot, Recipe, Snapshot
+from spark_uplift.tables.table import Batch, Table
 
-_RAW_BYTES = 3 << 20
 _SLACK = 1.5  # How far a source may outgrow its scan before the fixed-point sums could overflow.
 _FEW_VALUES = 10
-_COARSE_RANGE = 200  # In spreads, as is the next.
-_WILD = 1000
 _PROBE_ROWS = 20_000
+_BYTES_BESIDE_FEATURES = 12
 
-Columns = dict[str, Any]  # Arrow or numpy arrays.
-
-
-@dataclass(frozen=True)
-class Facts:
-    """What a scan of the experiment's columns found."""
-
-    arms: tuple[str, ...]
-    rows: tuple[int, ...]
-    mean_outcomes: tuple[float, ...]
-    binary: bool
-    lowest: float
-    highest: float
-    largest_weight: float | None = None
-    least_propensity: float | None = None
-    # Whether the given propensities of the arms present add up to one. If so and there are two arms,
-    # a row's propensity also gives the other arm's.
-    propensities_complete: bool = False
-
-    @property
-    def n_rows(self) -> int:
-        return sum(self.rows)
-
-    @property
-    def shares(self) -> np.ndarray:
-        return np.array(self.rows) / self.n_rows
-
-
-def grouped_batches(
-    batches: Iterable[pa.RecordBatch], least_bytes: int = _RAW_BYTES
-) -> Iterator[list[pa.RecordBatch]]:
-    """Raw rows are held only until there are enough to work on efficiently."""
-    held: list[pa.RecordBatch] = []
-    n_bytes = 0
-    for batch in batches:
-        if len(batch):
-            held.append(batch)
-            n_bytes += batch.get_total_buffer_size()
-        if n_bytes >= least_bytes:
-            yield held
-            held, n_bytes = [], 0
-    if held:
-        yield held
+Extras = Callable[[Batch], dict[str, np.ndarray]]  # Further values for each row.
 
 
 @dataclass(frozen=True)
 class Intake:
-    """Reads tables whose first columns are the features, followed by `arm` (an index), `outcome`, and any
-    of `weight`, `propensity` and `id` (a hash)."""
+    """Turns batches of an experiment's reads into blocks. It travels to the executors."""
 
-    facts: Facts
+    facts: Experiment
     binner: Binner
     profile: BinProfile
     centre: float
     spread: float  # A usual distance from the centre, among the outcomes that differ from it.
     seed: int
-    has_id: bool
-    coarse: bool  # Whether splits may be chosen from coarse sums.
-    numbers_copies: bool  # Whether the blocks must still pass through a CopyNumberer.
+    repetitive: bool = False  # Whether many rows repeat others exactly, id and all.
+    grids: dict[int, tuple[Grid, Feature]] = field(default_factory=dict)
 
     @classmethod
-    def learn(
-        cls, facts: Facts, columns: list[InputColumn], sample: pa.Table, settings: Settings, repetitive: bool
-    ) -> tuple[Self, np.ndarray]:
-        """Also returns the bins of some typical rows. The sample may have a column `copies`.
-
-        `repetitive` says that many rows repeat others exactly, id and all.
-        """
-        if not len(sample):
-            raise InputError(SOURCE_CHANGED)
-        copies = (
-            sample["copies"].to_numpy() if "copies" in sample.column_names else np.ones(len(sample), np.int64)
+    def learn(cls, facts: Experiment, sample: Sample, max_bins: int, seed: int) -> tuple[Self, np.ndarray]:
+        """Also returns the sample's bins."""
+        arrays = sample.rows.columns[: len(facts.columns)]
+        binner = learn_bins(
+            [InputColumn(*column) for column in facts.columns], arrays, sample.copies, max_bins
         )
-        arrays = sample.columns[: len(columns)]
-        binner = learn_bins(columns, arrays, copies, settings.max_bins)
         bins = binner.bin(arrays)
         # The median keeps the spread's digits whatever the mean is, and no outlier moves it.
-        outcomes = np.sort(sample["outcome"].to_numpy())
+        outcomes = np.sort(sample.rows["outcome"].to_numpy())
         centre = 0.0 if facts.binary else float(outcomes[len(outcomes) // 2])
-        has_id, profile = settings.id_col is not None, profile_bins(binner, bins, copies)
         distances = np.abs(outcomes[outcomes != centre] - centre)
         spread = (
-            float(np.quantile(distances, 0.75))
-            if len(distances) > _FEW_VALUES
-            else facts.highest - facts.lowest
+            np.quantile(distances, 0.75) if len(distances) > _FEW_VALUES else facts.highest - facts.lowest
         )
-        # A causal forest needs squares only to penalise sorting many levels, and 16 bits hold the outcome
-        # unless an outlier stretches its range.
-        coarse = isinstance(settings, ForestSettings) and settings.criterion == "causal"
-        coarse &= bool(spread * _COARSE_RANGE > facts.highest - facts.lowest)
-        coarse &= not (profile.categorical & (profile.n_bins > FREE_LEVELS + 1)).any()
-        intake = cls(
-            facts,
-            binner,
-            profile,
-            centre,
-            spread,
-            settings.seed,
-            has_id,
-            coarse,
-            repetitive or not has_id,
-        )
-        return intake, _typical_rows(bins, copies)
+        grids = {} if sample.whole else choose_grids(binner, sample.rows, len(facts.arms))
+        profile = profile_bins(binner, bins, sample.copies)
+        return cls(facts, binner, profile, centre, float(spread), seed, sample.repetitive, grids), bins
+
+    @classmethod
+    def without_features(cls, facts: Experiment) -> Self:
+        reads = dict(list(facts.reads.items())[len(facts.columns) :])
+        profile = BinProfile(*np.empty((3, 0), np.int64))
+        return cls(replace(facts, columns=(), reads=reads), Binner((), ()), profile, facts.lowest, 0.0, 0)
+
+    @property
+    def has_id(self) -> bool:
+        return "id" in self.facts.reads
 
     @property
     def _uses_overlap_weights(self) -> bool:
@@ -134,14 +81,10 @@ class Intake:
 
     @property
     def largest_weight(self) -> float | None:
-        facts = self.facts
+        facts, shares = self.facts, self.facts.shares
         if facts.least_propensity is None:
             return facts.largest_weight
-        factor = (
-            1 / facts.shares.min()
-            if self._uses_overlap_weights
-            else facts.shares.max() / facts.least_propensity
-        )
+        factor = 1 / shares.min() if self._uses_overlap_weights else shares.max() / facts.least_propensity
         return (facts.largest_weight or 1.0) * factor
 
     @property
@@ -149,69 +92,81 @@ class Intake:
         """A bound on an outcome's distance from the centre, or from any baseline."""
         return 1.0 if self.facts.binary else self.facts.highest - self.facts.lowest
 
-    def target_for(self, largest_weight: float | None, uses_baseline: bool) -> Target:
-        if self.facts.binary and largest_weight is None and not uses_baseline:
-            return COUNTED
-        n_rows, wild = self.facts.n_rows, float(_WILD * self.spread)
-        target = Target.bounded(n_rows, largest_weight, self.reach, self.centre, uses_baseline, wild)
-        return target.coarse(self.reach) if self.coarse and largest_weight is None else target
+    @cached_property
+    def _lookups(self) -> dict[int, np.ndarray]:
+        return {position: bins_by_code(*pair) for position, pair in self.grids.items()}
 
-    @property
-    def target(self) -> Target:
-        return self.target_for(self.largest_weight, uses_baseline=False)
-
-    def _weights(self, table: Columns, arm: np.ndarray) -> np.ndarray | None:
-        weight = np.array(table["weight"]) if "weight" in table else None
-        if "propensity" not in table:
+    def _weights(self, values: dict[str, np.ndarray]) -> np.ndarray | None:
+        weight = np.array(values["weight"]) if "weight" in values else None
+        if self.facts.least_propensity is None:
             return weight
         # Either way, the weighted rows look like an experiment that gave each arm its overall share.
-        propensity, share = np.asarray(table["propensity"]), self.facts.shares[arm]
+        propensity, share = values["propensity"], self.facts.shares[values["arm"]]
         balancing = (1 - propensity) / (1 - share) if self._uses_overlap_weights else share / propensity
         return balancing if weight is None else weight * balancing
 
-    def _require_as_scanned(self, arm: np.ndarray, outcome: np.ndarray, weight: np.ndarray | None) -> None:
+    def _require_as_scanned(self, values: dict[str, np.ndarray], weight: np.ndarray | None) -> None:
         if self.facts.binary:
-            valid = ((outcome == 0) | (outcome == 1)).all()
+            valid = ((values["outcome"] == 0) | (values["outcome"] == 1)).all()
         else:
-            valid = np.abs(outcome - self.centre).max() <= _SLACK * self.reach
+            valid = np.abs(values["outcome"] - self.centre).max() <= _SLACK * self.reach
         if weight is not None:
             valid &= weight.min() >= 0 and weight.max() <= _SLACK * (self.largest_weight or 0)
-        if not valid or arm.min() < 0:
+        if "propensity" in values:
+            valid &= values["propensity"].min() > 0 and values["propensity"].max() < 1
+        if not valid or values["arm"].min() < 0:
             raise InputError(SOURCE_CHANGED)
 
-    def require_rows(self, n_rows: int) -> None:
-        if not self.facts.n_rows / _SLACK <= n_rows <= self.facts.n_rows * _SLACK:
-            raise InputError(SOURCE_CHANGED)
-
-    def block(self, table: Columns) -> Block:
-        arm, outcome = np.asarray(table["arm"]), np.asarray(table["outcome"])
-        weight = self._weights(table, arm)
-        self._require_as_scanned(arm, outcome, weight)
-        bins = self.binner.bin(list(table.values())[: len(self.binner.columns)])
-        outcome = outcome.astype(np.uint8 if self.facts.binary else np.float64)
-        labels = np.zeros(len(arm), np.uint8), np.zeros(len(arm), np.uint16)
-        block = Block(bins, arm.astype(np.uint8), outcome, *labels, weight=weight)
-        return (
-            labelled_by_id(block, np.asarray(table["id"]), self.seed)
-            if self.has_id
-            else labelled_by_content(block)
+    def block(self, extras: Extras | None, batch: Mapping[str, Any]) -> Block:
+        names, n_columns = list(self.facts.reads), len(self.binner.columns)
+        values = {name: np.asarray(batch[name]) for name in names[n_columns:]}
+        self._require_as_scanned(values, weight := self._weights(values))
+        arrays = [batch[name] for name in names[:n_columns]]
+        for position, lookup in self._lookups.items():
+            arrays[position] = lookup.take(np.asarray(arrays[position]))
+        block = Block.unlabelled(
+            values["arm"],
+            values["outcome"].astype(np.uint8 if self.facts.binary else np.float64),
+            bins=self.binner.bin(arrays) if arrays else None,
+            weight=weight,
+            extra=extras(dict(batch)) if extras else {},
         )
+        return labelled_by_id(block, values["id"], self.seed) if self.has_id else labelled_by_content(block)
 
-    def blocks(self, batches: Iterable[pa.RecordBatch]) -> Iterator[Block]:
-        tables = map(pa.Table.from_batches, grouped_batches(batches))
-        return (self.block(dict(zip(table.column_names, table.columns, strict=True))) for table in tables)
+    def load(
+        self,
+        table: Table,
+        progress: Progress,
+        sample: Sample | None = None,
+        more: Mapping[str, Expression] | None = None,
+        extras: Extras | None = None,
+        **options: Any,
+    ) -> Snapshot:
+        """`extras` may use `more` reads. `options` are the Recipe's. A whole `sample` spares reading again."""
+        facts, make = self.facts, partial(self.block, extras)
+        row_bytes = facts.n_features + _BYTES_BESIDE_FEATURES + 8 * len(more or ())
+        if facts.columns:  # Without features there are no samples to draw, and no order to keep.
+            numbered = partial(with_copies_numbered, seed=self.seed, keep_buckets=self.has_id)
+            options["number"] = numbered if self.repetitive or not self.has_id else None
+            options["pack"] = partial(repacked, dominant=self.profile.dominant)
+        recipe = Recipe(make, facts.n_rows, facts.n_rows * row_bytes, repetitive=self.repetitive, **options)
+        progress.report("reading the rows")
+        if sample and sample.whole and not more and not (table.remote and recipe.execution == "cluster"):
+            batch = {name: sample.rows[name].combine_chunks() for name in facts.reads}
+            snapshot: Snapshot = LocalSnapshot.of([make(batch)], recipe, progress.report)
+        else:
+            reads = facts.reads | {f"c{position}": grid for position, (grid, _) in self.grids.items()}
+            reads |= {"outcome": Flag(reads["outcome"])} if facts.binary else {}
+            snapshot = table.snapshot({**reads, **(more or {})}, recipe, progress)
+        if not facts.n_rows / _SLACK <= snapshot.n_rows <= facts.n_rows * _SLACK:
+            raise InputError(SOURCE_CHANGED)
+        return snapshot
 
-    def finished(self, blocks: Iterable[Block]) -> Iterator[Block]:
-        """Labelled and packed. `blocks` must hold every copy of each of its rows."""
-        if self.numbers_copies:
-            blocks = map(CopyNumberer(self.seed, keep_buckets=self.has_id).label, blocks)
-        return repacked(blocks, self.profile.dominant)
 
-
-def _typical_rows(bins: np.ndarray, copies: np.ndarray) -> np.ndarray:
+def typical_rows(bins: np.ndarray, copies: np.ndarray) -> np.ndarray:
     """Rows drawn in proportion to their copies, in a random order that the sample's order does not affect."""
     zeros = np.zeros(bins.shape[1], np.uint8)
-    order = np.argsort(Block(bins, zeros, zeros, zeros, zeros).content_hashes())
+    order = np.argsort(Block.unlabelled(zeros, zeros, bins=bins).content_hashes())
     ends = np.cumsum(copies[order])
     draws = hash_of(np.arange(_PROBE_ROWS)) % np.uint64(ends[-1])
     return np.ascontiguousarray(bins[:, order[np.searchsorted(ends, draws.astype(np.int64), "right")]])

@@ -23,7 +23,7 @@ from spark_uplift.trees.criteria import Rules
 from spark_uplift.trees.grower import grow
 from spark_uplift.trees.growth import Plan
 from spark_uplift.trees.routing import Ensemble
-from spark_uplift.trees.source import LocalSource
+from spark_uplift.trees.source import Source
 
 _ROUNDS_AT_ONCE = 4
 
@@ -143,7 +143,7 @@ class Booster:
         w, y = self.loss.linearised(rows, scores.training)
         most_w, most_pull, most_square, mean_w, noise = measure_problem(w, y)
         target = Target.from_largest(len(rows), most_w, most_pull, most_square)
-        source = LocalSource(
+        source = Source.local(
             [rows.with_values(outcome=y, weight=w)], self.layout.profile, target, len(shares), 1
         )
 

@@ -54,7 +54,6 @@ def read_scored(args: Namespace, numeric: list[Any]) -> "DataFrame":
     """The input, scored by `--model` if there is one. Names in `numeric` are read from text as numbers."""
     spark = start_spark(args)
     from spark_uplift.cli.tables import read_input
-    from spark_uplift.spark.scoring import transform
 
     amounts = [one for given in numeric for one in (given.values() if isinstance(given, dict) else [given])]
     kinds = {name: "measure" for name in amounts if isinstance(name, str)}
@@ -68,4 +67,4 @@ def read_scored(args: Namespace, numeric: list[Any]) -> "DataFrame":
         if role in args
     }
     before_scoring = Namespace(**vars(args) | roles | {"score_col": None})
-    return transform(read_input(spark, before_scoring, kinds | model.column_kinds), model)
+    return model.transform(read_input(spark, before_scoring, kinds | model.column_kinds))

@@ -9,7 +9,7 @@ from pyspark.sql import DataFrame, SparkSession
 
 from spark_uplift.cli.local_files import is_same
 from spark_uplift.errors import InputError
-from spark_uplift.spark.session import plain_errors
+from spark_uplift.tables.spark.messages import plain_errors
 from spark_uplift.tables.stores import catalog, jdbc, paths
 from spark_uplift.tables.stores.location import Location, Needs
 

@@ -1,13 +1,16 @@
-"""Whether features predict the arm, which they do not when assignment is random. It needs no Spark."""
+"""Whether features predict the arm, which they do not when assignment is random."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
 
 from spark_uplift.bins.features import Feature
 from spark_uplift.bins.layout import MISSING_BIN
-from spark_uplift.evaluation.curves import ratio
+from spark_uplift.experiment.sample import Sample
+from spark_uplift.numerics.statistics import ratio
+from spark_uplift.numerics.sums import sums_by
 
 CLEAR = 0.001  # A p-value below this, after correcting for all the features, is taken as imbalance.
 _FEWEST_EXPECTED = 10  # Rows of an arm on the rarer side of a contrast, for the normal approximation.
@@ -32,12 +35,11 @@ def _contrasts(feature: Feature, bins: np.ndarray) -> tuple[np.ndarray, np.ndarr
     return codes, np.vstack([np.eye(n_codes), slope, slope**2])
 
 
-def _test(codes: np.ndarray, contrasts: np.ndarray, rows: pd.DataFrame, n_arms: int) -> tuple[float, float]:
+def _test(
+    codes: np.ndarray, contrasts: np.ndarray, arm: np.ndarray, weights: list[np.ndarray], n_arms: int
+) -> tuple[float, float]:
     """The largest standardised difference from the control, and a p-value corrected for the contrasts."""
-    cell, shape = rows["arm"].to_numpy() * contrasts.shape[1] + codes, (n_arms, contrasts.shape[1])
-    weight, square = (
-        np.bincount(cell, rows[name], math.prod(shape)).reshape(shape) for name in ("weight", "square")
-    )
+    weight, square = sums_by(codes, contrasts.shape[1], weights, arm, n_arms).T
     totals = weight.sum(axis=1, keepdims=True)
     shares, square = ratio(weight, totals), ratio(square, totals**2)
     pooled = weight.sum(axis=0) / weight.sum()
@@ -57,20 +59,27 @@ def _test(codes: np.ndarray, contrasts: np.ndarray, rows: pd.DataFrame, n_arms: 
     return float(np.abs(standardised).max()), min(1.0, testable.sum() * math.erfc(z / math.sqrt(2)))
 
 
-def balance_table(bins: dict[Feature, np.ndarray], rows: pd.DataFrame, n_arms: int) -> pd.DataFrame:
-    """One row per feature, the least balanced first. `bins` and `rows` are as in sampling.Sample."""
-    tests = [_test(*_contrasts(feature, own), rows, n_arms) for feature, own in bins.items()]
-    names = pd.Index([feature.name for feature in bins], name="feature")
+def balance_table(features: Sequence[Feature], bins: np.ndarray, sample: Sample, n_arms: int) -> pd.DataFrame:
+    """One row for each feature, the least balanced first. `bins` are the sample's."""
+    known = {
+        name: sample.rows[name].to_numpy() for name in {"weight", "propensity"} & {*sample.rows.column_names}
+    }
+    weight, arm = known.get("weight", 1.0) / known.get("propensity", 1.0), sample.rows["arm"].to_numpy()
+    # The second bounds the variance of a sum of rows that are not independent.
+    weights = [weight * sample.copies, weight**2 * sample.copies * sample.clumps]
+    tests = [_test(*_contrasts(*own), arm, weights, n_arms) for own in zip(features, bins, strict=True)]
+    names = pd.Index([feature.name for feature in features], name="feature")
     table = pd.DataFrame(tests, names, ["difference", "p_value"])
     table["p_value"] = (table["p_value"] * len(table)).clip(upper=1.0)
     table["balanced"] = table["p_value"] >= CLEAR
     return table.sort_values(["p_value", "difference"], ascending=[True, False])
 
 
-def follows_treatment(bins: np.ndarray, rows: pd.DataFrame) -> bool:
+def follows_treatment(bins: np.ndarray, sample: Sample) -> bool:
     """Whether a column looks like another outcome, or another name for the arm.
 
     Such a column is constant within an arm (opened), or on one side of the outcome (spend, where there
     was no visit).
     """
-    return any((pd.Series(bins).groupby(rows[by]).nunique() == 1).any() for by in ("arm", "responded"))
+    sides = sample.rows["arm"].to_numpy(), sample.rows["outcome"].to_numpy() != 0
+    return any((pd.Series(bins).groupby(side).nunique() == 1).any() for side in sides)

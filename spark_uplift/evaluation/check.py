@@ -4,25 +4,21 @@ from collections.abc import Sequence
 from typing import Any
 
 import pandas as pd
-from pyspark.sql import DataFrame
-from pyspark.sql import functions as F
 
-from spark_uplift.errors import require_frame
-from spark_uplift.evaluation.arguments import checked_roles
 from spark_uplift.evaluation.results import ExperimentCheck, Ids
-from spark_uplift.evaluation.study import Roles, Study
-from spark_uplift.settings import USUAL_LEVEL, Settings, checked_setting
-from spark_uplift.spark.columns import find_column
-from spark_uplift.spark.session import plain_errors
+from spark_uplift.evaluation.study import Study, given_roles
+from spark_uplift.settings import USUAL_LEVEL, Roles, checked_setting
+from spark_uplift.tables.expressions import Plain
+from spark_uplift.tables.frames import as_table
+from spark_uplift.tables.table import Table
 
 _FEW_EVENTS = 30
 
 
-@plain_errors()
 def check_experiment(
-    df: DataFrame,
-    treatment_col: str = Settings.treatment_col,
-    outcome_col: str = Settings.outcome_col,
+    df: Any,
+    treatment_col: str = Roles.treatment_col,
+    outcome_col: str = Roles.outcome_col,
     control: Any = None,
     *,
     feature_cols: Sequence[str] | None = None,
@@ -39,8 +35,7 @@ def check_experiment(
     adjusted for the features unless `adjust` is false. With `id_col`, also count repeated ids. The other
     arguments mean what they do for the estimators.
     """
-    require_frame("check_experiment", df)
-    roles = checked_roles(
+    given = given_roles(
         treatment_col=treatment_col,
         outcome_col=outcome_col,
         control=control,
@@ -50,28 +45,29 @@ def check_experiment(
         feature_cols=feature_cols,
         categorical_cols=categorical_cols,
     )
-    study = Study.of(df, Roles(**roles), checked_setting("interval", interval))
-    balance = study.balance(study.sample())
-    study = study.adjusted_for(balance) if adjust else study
-    return summarise(study, study.measure({}, []).arm_table(), balance, _count_ids(study))
+    roles, level = Roles(**given), checked_setting("interval", interval)
+    table = as_table(df, roles.column_roles)
+    with table.progress("check_experiment") as progress:
+        study = Study(table, roles, level, progress)
+        return summarise(
+            study, study.measure(None, adjust).arm_table(), _count_ids(study) if id_col else None
+        )
 
 
-def _count_ids(study: Study) -> Ids | None:
-    if study.roles.id_col is None:
-        return None
-    arm = study.experiment.arm
-    by_id = study.df.groupBy(find_column(study.df, study.roles.id_col)[0].alias("id")).agg(
-        (F.count(F.lit(1)) > 1).alias("repeated"), (F.min(arm) < F.max(arm)).alias("mixed")
-    )
-    counts = (F.count(F.when(condition, 1)) for condition in (F.lit(True), F.col("repeated"), F.col("mixed")))
-    return Ids(*by_id.agg(*counts).collect()[0])
+def _count_ids(study: Study) -> Ids:
+    def ids_and_repeats(ids: Table) -> tuple[int, int]:
+        (group,) = ids.totals(None, {"copies": Plain("copies")}, 1).values()
+        return group.n_rows, group.n_rows - group.totals["copies"].n_flags
+
+    table, reads = study.table, study.experiment.reads
+    by_arm = table.distinct({"id": reads["id"], "arm": reads["arm"]}).select(["id"])
+    in_several_arms = ids_and_repeats(by_arm.distinct({"id": Plain("id")}))[1]
+    return Ids(*ids_and_repeats(table.distinct({"id": reads["id"]})), in_several_arms)
 
 
-def summarise(
-    study: Study, arms: pd.DataFrame, balance: pd.DataFrame | None, ids: Ids | None
-) -> ExperimentCheck:
-    roles, notes = study.roles, list(study.notes)
-    if balance is not None and not balance["balanced"].all() and not study.adjustment:
+def summarise(study: Study, arms: pd.DataFrame, ids: Ids | None) -> ExperimentCheck:
+    roles, balance, notes = study.roles, study.balance, list(study.notes)
+    if balance is not None and not balance["balanced"].all() and not study.adjusted:
         advice = (
             "It must be the probability of the arm that the row received. " if roles.propensity_col else ""
         )
@@ -97,6 +93,6 @@ def summarise(
         arms=arms,
         balance=balance,
         ids=ids,
-        adjusted=bool(study.adjustment),
+        adjusted=study.adjusted,
         notes=notes,
     )

@@ -1,13 +1,13 @@
-"""The pass that turns rows into the sums behind every figure of an evaluation. It needs no Spark.
+"""The pass that turns rows into the sums behind every figure of an evaluation.
 
 A block has `arm` (0 is the control) and `outcome`, and any of:
 
     weight, propensity   as the user gave them, or as the adjustment estimated them
-    baseline             the outcome that the features predict, which is subtracted
-    group                a hash of the id, below N_GROUPS
+    expected             the outcome that the features predict, which is subtracted
+    group                a hash of the id, below ID_GROUPS
     money, value         the outcome's worth less what the row's arm cost; the worth of one unit
     score, rival, yield  rankings, as rank keys; `yield` is net gain per unit of cost
-    policy, segment      small integers; policy 0 is to treat
+    policy               0 to treat, and else 1
     <name>_offer         the treatment that a ranking or the policy would give; 0 or absent is "any"
     spend, truth         the expected cost of the yield's offer; the true effect of the score's
 """
@@ -17,16 +17,16 @@ from functools import partial
 
 import numpy as np
 
-from spark_uplift.evaluation.delta_method import N_GROUPS, products, sums_by, tally
-from spark_uplift.evaluation.passes import Block, Rows, Summary
-from spark_uplift.evaluation.score_bins import Bins, census, coarse_firsts, fine_bins, rank_keys, scores_of
+from spark_uplift.bins.blocks import Block
+from spark_uplift.evaluation.delta_method import products, tally
+from spark_uplift.evaluation.score_bins import Bins, census, coarse_firsts, fine_bins
+from spark_uplift.evaluation.segments import Segments
+from spark_uplift.experiment.scan import ID_GROUPS
+from spark_uplift.numerics.rank_keys import scores_of
+from spark_uplift.numerics.sums import sums_by
+from spark_uplift.tables.snapshot import Snapshot, Summary
 
 RANKINGS = ("score", "rival", "yield")
-MAX_SEGMENTS = 8
-
-
-def prepare(block: Block) -> Block:
-    return {name: rank_keys(values) if name in RANKINGS else values for name, values in block.items()}
 
 
 @dataclass(frozen=True)
@@ -51,22 +51,25 @@ class Survey:
         return self.weight / self.weight.sum()
 
 
-def _survey(block: Block, n_arms: int) -> Summary:
+def _survey(rows: Block, n_arms: int) -> Summary:
+    block = rows.arrays()
     arm, outcome = block["arm"].astype(np.intp), block["outcome"]
     weight = block.get("weight", np.ones(len(arm)))
     balanced = weight / block["propensity"] if "propensity" in block else weight
-    averaged: Block = {name: block[name] for name in ("outcome", "money", "baseline") if name in block}
-    if "baseline" in block and "value" in block:
-        averaged["worth"] = block["value"] * block["baseline"]
+    averaged: dict[str, np.ndarray] = {
+        name: block[name] for name in ("outcome", "money", "expected") if name in block
+    }
+    if "expected" in block and "value" in block:
+        averaged["worth"] = block["value"] * block["expected"]
     return {
         "rows": np.bincount(arm, minlength=n_arms),
         "events": np.bincount(arm[outcome != 0], minlength=n_arms),
         "outcomes": np.bincount(arm, outcome, n_arms),
         "weight": np.bincount(arm, weight, n_arms),
         "balanced": np.stack([np.bincount(arm, power, n_arms) for power in (balanced, balanced**2)]),
-        "groups": np.bincount(block.get("group", [0]), minlength=N_GROUPS),
+        "groups": np.bincount(block.get("group", [0]), minlength=ID_GROUPS),
         "names": dict.fromkeys(block, 0),
-        "census": {name: census(block, name) for name in RANKINGS if name in block},
+        "census": {name: census(rows, name) for name in RANKINGS if name in block},
         "sums": {name: (weight * values).sum() for name, values in averaged.items()},
     }
 
@@ -85,7 +88,7 @@ def _read_survey(found: Summary, binary: bool) -> Survey:
         else int(found["rows"].sum()),
         centre=0.0 if binary else means["outcome"],
         money_centre=means.get("money", 0.0),
-        baseline=means.get("baseline", 0.0),
+        baseline=means.get("expected", 0.0),
         worth=means.get("worth", 0.0),
         binary=binary,
     )
@@ -105,7 +108,8 @@ class Ranking:
 class _Weighed:
     """A block's weights and outcomes, as every tally uses them."""
 
-    def __init__(self, block: Block, survey: Survey) -> None:
+    def __init__(self, rows: Block, survey: Survey) -> None:
+        block = rows.arrays()
         self.block, self.arm, self.shares = block, block["arm"], survey.shares
         self.weight = block.get("weight", np.ones(len(self.arm)))
         # Stabilised inverse propensity weights: 1 where every row has the same chance of each arm.
@@ -114,9 +118,9 @@ class _Weighed:
             self.balanced = self.weight * self.shares[self.arm] / block["propensity"]
         self.outcome = block["outcome"] - np.float64(survey.centre)
         self.money = block.get("money", np.zeros(1)) - np.float64(survey.money_centre)
-        if "baseline" in block:
-            self.outcome = self.outcome - (block["baseline"] - survey.baseline)
-            self.money = self.money - (block.get("value", 0.0) * block["baseline"] - survey.worth)
+        if "expected" in block:
+            self.outcome = self.outcome - (block["expected"] - survey.baseline)
+            self.money = self.money - (block.get("value", 0.0) * block["expected"] - survey.worth)
 
     def terms(self, name: str, outcome: np.ndarray) -> np.ndarray:
         """The five terms of curves.py. Rows that received the offer stand for all treated rows."""
@@ -132,7 +136,9 @@ class _Weighed:
         return terms
 
 
-def _count_rankings(rows: _Weighed, rankings: dict[str, Ranking]) -> Summary:
+def _count_rankings(
+    rows: _Weighed, rankings: dict[str, Ranking], segments: tuple[np.ndarray, int] | None
+) -> Summary:
     block, group = rows.block, rows.block.get("group")
     found: Summary = {}
     cells = {}
@@ -153,9 +159,9 @@ def _count_rankings(rows: _Weighed, rankings: dict[str, Ranking]) -> Summary:
             if ranking.fine.pooled.any():
                 found["sizes"] = sums_by(fine, n_fine, np.abs(terms[2::2]))
                 found["outcome"] = {"highest": np.abs(rows.outcome).max()}
-            if "segment" in block:
-                found["segments"] = tally(block["segment"], MAX_SEGMENTS, terms, group)
-                found["segments_described"] = sums_by(block["segment"], MAX_SEGMENTS, described)
+            if segments:
+                found["segments"] = tally(*segments, terms, group)
+                found["segments_described"] = sums_by(*segments, described)
             if "truth" in block:
                 error = scores - block["truth"]
                 found["error"] = np.array([(rows.weight * error).sum(), (rows.weight * error**2).sum()])
@@ -166,9 +172,10 @@ def _count_rankings(rows: _Weighed, rankings: dict[str, Ranking]) -> Summary:
     return found
 
 
-def _count(block: Block, survey: Survey, rankings: dict[str, Ranking]) -> Summary:
-    rows, group = _Weighed(block, survey), block.get("group")
-    found = _count_rankings(rows, rankings)
+def _count(survey: Survey, rankings: dict[str, Ranking], segments: Segments | None, own: Block) -> Summary:
+    rows = _Weighed(own, survey)
+    block, group = rows.block, rows.block.get("group")
+    found = _count_rankings(rows, rankings, segments and (segments.of_rows(own), len(segments.described)))
     for name in ("outcome", "money"):
         if name in block:
             outcome = getattr(rows, name)
@@ -186,10 +193,12 @@ class Counts:
     found: Summary
 
 
-def count(rows: Rows, n_arms: int, binary: bool) -> Counts:
-    found = rows.summarise(partial(_survey, n_arms=n_arms))
+def count(rows: Snapshot, n_arms: int, binary: bool, segments: Segments | None = None) -> Counts:
+    found = rows.summarise(partial(_survey, n_arms=n_arms), "surveying the rows")
     survey, rankings = _read_survey(found, binary), {}
     for name, first_census in found["census"].items():
         fine = fine_bins(rows, name, first_census)
         rankings[name] = Ranking(fine, coarse_firsts(fine, int(survey.rows.min())))
-    return Counts(survey, rankings, rows.summarise(partial(_count, survey=survey, rankings=rankings)))
+    return Counts(
+        survey, rankings, rows.summarise(partial(_count, survey, rankings, segments), "counting the rows")
+    )

@@ -1,20 +1,17 @@
 """The formulas: uplift and Qini curves, their areas and group effects, as functions of sums by bin.
 
-`sums` is (..., bins, 5), best scores first. It may be complex (see tallies.py), so branches look at
+`sums` is (..., bins, 5), best scores first. It may be complex (see delta_method.py), so branches look at
 real parts only. The five terms are the weight of all rows, then the weight and the weighted outcome of
 the treated rows and of the control rows.
 """
 
 import numpy as np
 
+from spark_uplift.numerics.statistics import ratio
+
 ALL, TREATED, TREATED_SUM, CONTROL, CONTROL_SUM = range(5)
 PERCENTS = np.arange(101) / 100
 _DECILES = np.arange(11) / 10
-
-
-def ratio(top: np.ndarray, bottom: np.ndarray, otherwise: np.ndarray | float = 0.0) -> np.ndarray:
-    empty = np.real(bottom) == 0
-    return np.where(empty, otherwise, top / np.where(empty, 1, bottom))
 
 
 def _running(sums: np.ndarray) -> np.ndarray:

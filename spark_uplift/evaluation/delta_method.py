@@ -12,11 +12,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from spark_uplift.evaluation.passes import Summary
+from spark_uplift.experiment.scan import ID_GROUPS
 from spark_uplift.numerics.jit import kernel
 from spark_uplift.numerics.statistics import t_quantiles
+from spark_uplift.numerics.sums import sums_by
+from spark_uplift.tables.snapshot import Summary
 
-N_GROUPS = 512
 _STEP = 1e-40
 
 Statistics = Callable[[np.ndarray], dict[str, np.ndarray]]
@@ -46,26 +47,11 @@ def products(cell: np.ndarray, n_cells: int, left: np.ndarray, right: np.ndarray
     return out
 
 
-@kernel
-def _add_terms(cell: np.ndarray, terms: np.ndarray, out: np.ndarray) -> None:
-    for row in range(len(cell)):
-        for i in range(len(terms)):
-            out[cell[row], i] += terms[i, row]
-
-
-def sums_by(cell: np.ndarray, n_cells: int, terms: np.ndarray | list[np.ndarray]) -> np.ndarray:
-    """Sums by cell of a (terms, rows) array: (cells, terms)."""
-    out = np.zeros((n_cells, len(terms)))
-    _add_terms(cell.astype(np.uint32, copy=False), np.ascontiguousarray(terms, np.float64), out)
-    return out
-
-
 def tally(cell: np.ndarray, n_cells: int, terms: np.ndarray, group: np.ndarray | None) -> Summary:
     """The sums of `terms` by cell, and what their variance needs."""
     if group is None:
         return {"sums": sums_by(cell, n_cells, terms), "products": products(cell, n_cells, terms, terms)}
-    by_group = sums_by(group.astype(np.uint32) * np.uint32(n_cells) + cell, N_GROUPS * n_cells, terms)
-    by_group = by_group.reshape(N_GROUPS, n_cells, len(terms))
+    by_group = sums_by(group, ID_GROUPS, terms, cell, n_cells)
     return {"sums": by_group.sum(axis=0), "by_group": by_group}
 
 

@@ -1,99 +1,70 @@
-"""The metrics of `evaluate` as a pyspark.ml Evaluator, for CrossValidator and TrainValidationSplit."""
+"""The metrics of `evaluate` as a pyspark.ml Evaluator. Saved tuning models name this module."""
 
-from typing import Any
+from dataclasses import dataclass, fields
+from typing import Any, Self
 
-from pyspark.ml.evaluation import Evaluator
-from pyspark.ml.param import Param, Params
-from pyspark.ml.util import DefaultParamsReadable, DefaultParamsWritable
-from pyspark.sql import DataFrame
+from spark_uplift.errors import InputError
+from spark_uplift.evaluation.evaluate import model_roles
+from spark_uplift.evaluation.offers import Offers, true_effects
+from spark_uplift.evaluation.results import whole_percent
+from spark_uplift.evaluation.study import Study, given_roles
+from spark_uplift.policy.effects import Effects, measure_roles
+from spark_uplift.settings import USUAL_LEVEL, Roles, parameter
+from spark_uplift.spark_ml import Evaluator, Stage, documented
+from spark_uplift.tables.frames import as_table
 
-from spark_uplift.errors import InputError, require_frame, suggestion
-from spark_uplift.evaluation.arguments import checked_roles, whole_percent
-from spark_uplift.evaluation.evaluate import measure, open_study
-from spark_uplift.evaluation.study import Roles
-from spark_uplift.settings import PARAMETERS, USUAL_LEVEL
-from spark_uplift.spark.session import plain_errors
-
-METRICS = (
-    "qini",
-    "auuc",
-    "qini_area",
-    "uplift_area",
-    "autoc",
-    "criteo_auuc",
-    "uplift_at_k",
-    "response",
-    "mse",
-)
-_ROLES = tuple(Roles.__dataclass_fields__)
+_AREAS = ("qini", "auuc", "qini_area", "uplift_area", "autoc", "criteo_auuc")
 
 
-def _param(name: str, doc: str | None = None) -> Param[Any]:
-    return Param(Params._dummy(), name, doc or PARAMETERS[name].metadata["doc"])
+@dataclass(frozen=True, kw_only=True)
+class EvaluatorSettings(Roles):
+    metric: str = parameter(
+        "qini",
+        str,
+        f"{', '.join(_AREAS)}; uplift_at_k; response, the expected outcome when each row gets its best arm; "
+        "or mse against true_uplift, the only one where lower is better.",
+        choices=(*_AREAS, "uplift_at_k", "response", "mse"),
+    )
+    k: float = parameter(0.3, float, "The top fraction, for uplift_at_k.")
+    score_col: Any = parameter("uplift", Any, "The column where higher means treat first.")
+    adjust: bool = parameter(True, bool, "Correct for confounding where features predict the arm.")
 
 
-class UpliftEvaluator(Evaluator, DefaultParamsReadable["UpliftEvaluator"], DefaultParamsWritable):
-    """One figure for a scored experiment. The parameters are `evaluate`'s, and:
+@documented
+class UpliftEvaluator(Evaluator, Stage):
+    """One figure for a scored experiment, for CrossValidator and TrainValidationSplit.
 
-    metric: `qini`, `auuc`, `qini_area`, `uplift_area`, `autoc`, `criteo_auuc`; `uplift_at_k`, the effect
-        among the top fraction `k`; `response`, the expected outcome when each row gets its best arm; or
-        `mse` against `true_uplift`, the only one where lower is better.
+    A column that is not named is the one that the model behind the score used.
     """
 
-    metric = _param("metric", f"One of {', '.join(METRICS)}.")
-    k = _param("k", "The top fraction, for uplift_at_k.")
-    score_col = _param("score_col", "The column where higher means treat first.")
-    treatment_col = _param("treatment_col")
-    outcome_col = _param("outcome_col")
-    control = _param("control")
-    id_col = _param("id_col")
-    weight_col = _param("weight_col")
-    propensity_col = _param("propensity_col")
-    feature_cols = _param("feature_cols")
-    categorical_cols = _param("categorical_cols")
-    adjust = _param("adjust", "Correct for confounding where features predict the arm.")
+    settings_class = EvaluatorSettings
 
-    def __init__(self, **params: Any) -> None:
-        super().__init__()
-        self._setDefault(metric="qini", k=0.3, score_col="uplift", adjust=True)
-        self.setParams(**params)
-
-    def setParams(self, **params: Any) -> "UpliftEvaluator":
-        known = [param.name for param in self.params]
-        for name in params.keys() - set(known):
-            raise InputError(f"UpliftEvaluator has no parameter {name!r}. {suggestion(name, known)}")
-        params |= checked_roles(**{name: params.get(name) for name in _ROLES})
-        self._set(**{name: value for name, value in params.items() if value is not None})
-        self._checked_metric()
+    def setParams(self, **params: Any) -> Self:
+        super().setParams(**given_roles(**params))
+        whole_percent(self._settings().k)
         return self
 
-    def _checked_metric(self) -> str:
-        metric = self.getOrDefault("metric")
-        if metric not in METRICS:
-            raise InputError(f"metric cannot be {metric!r}. {suggestion(str(metric), METRICS)}")
-        whole_percent(self.getOrDefault("k"))
-        return str(metric)
-
     def isLargerBetter(self) -> bool:
-        return self._checked_metric() != "mse"
+        return self._settings().metric != "mse"
 
-    @plain_errors()
-    def _evaluate(self, dataset: DataFrame) -> float:
-        require_frame("UpliftEvaluator", dataset)
-        metric, values = self._checked_metric(), {p.name: v for p, v in self.extractParamMap().items()}
-        roles = checked_roles(**{name: values.get(name) for name in _ROLES})
-        study, targeting = open_study(dataset, roles, values["score_col"], USUAL_LEVEL)
-        if metric == "mse":
-            targeting.add_truth()
-            if "truth" not in targeting.columns:
+    def _evaluate(self, dataset: Any) -> float:
+        settings = self._settings()
+        metric, score_col = settings.metric, settings.score_col
+        given = given_roles(
+            **{spec.name: getattr(settings, spec.name) for spec in fields(Roles) if self.isSet(spec.name)}
+        )
+        table = as_table(dataset, settings.column_roles | measure_roles(score_col))
+        with table.progress("UpliftEvaluator") as progress:
+            study = Study(table, model_roles(table, given, score_col), USUAL_LEVEL, progress)
+            score = Effects.of(table, score_col, study.experiment.arms[1:])
+            truth = true_effects(table, study.experiment, score) if metric == "mse" else None
+            if metric == "mse" and not truth:
                 raise InputError(
                     "The metric mse needs the true effects, in true_uplift or true_uplift_<arm>."
                 )
-        adjust = values["adjust"] and metric != "mse" and not study.roles.propensity_col
-        balance = study.balance(study.sample()) if adjust else None
-        _, measures = measure(study, targeting, balance, adjust)
+            measures = study.measure(Offers(study.experiment, score, truth), settings.adjust and not truth)
         if metric == "uplift_at_k":
-            return float(measures.curve().at[whole_percent(values["k"]), "effect"])
+            return float(measures.curve().at[whole_percent(settings.k), "effect"])
         if metric == "response":
             return float(measures.policies().at["model", "response"])
-        return measures.true_error()["mse"] if metric == "mse" else float(measures.areas[metric].value)
+        return measures.true_error()["mse"] if truth else float(measures.areas[metric].value)

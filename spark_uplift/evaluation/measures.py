@@ -1,4 +1,4 @@
-"""From the counts of an evaluation to its tables, with intervals. It needs no Spark."""
+"""From the counts of an evaluation to its tables, with intervals."""
 
 import math
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ import pandas as pd
 
 from spark_uplift.evaluation import curves
 from spark_uplift.evaluation.counts import Counts
-from spark_uplift.evaluation.curves import ALL, PERCENTS, ratio
+from spark_uplift.evaluation.curves import ALL, PERCENTS
 from spark_uplift.evaluation.delta_method import (
     Confidence,
     Estimate,
@@ -19,8 +19,9 @@ from spark_uplift.evaluation.delta_method import (
     figures,
     variance_of_difference,
 )
-from spark_uplift.evaluation.passes import Summary
 from spark_uplift.evaluation.score_bins import nearest_firsts
+from spark_uplift.numerics.statistics import ratio
+from spark_uplift.tables.snapshot import Summary
 
 _ROUNDING = 1e-10  # A smaller area, relative to the outcome's spread, is rounding error.
 _FEWEST_ROWS = 2  # Of each side, for a group to have an effect with a variance.
@@ -114,7 +115,7 @@ class Measures:
         # Estimated propensities leave the treated rows a little unevenly spread along the ranking. That
         # bends the Qini curve, but not the uplift curve, so then both must agree.
         tested = [
-            self.areas[name] for name in ("qini", "auuc")[: 1 + ("baseline" in self.counts.survey.names)]
+            self.areas[name] for name in ("qini", "auuc")[: 1 + ("expected" in self.counts.survey.names)]
         ]
         sums = self.counts.found["score"]["fine"]
         size = np.abs(sums[:, 2::2]).sum() / self.total_weight + abs(self.counts.survey.centre) * 1e-5

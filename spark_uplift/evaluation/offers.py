@@ -1,88 +1,110 @@
-"""The columns that say how a score would rank the rows, what it would offer each, and what that pays."""
+"""How a score would rank the rows, what it would offer each, and what that pays."""
 
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass
 
-from pyspark.sql import Column, DataFrame
-from pyspark.sql import functions as F
+import numpy as np
 
-from spark_uplift.errors import listing
-from spark_uplift.evaluation import scores
-from spark_uplift.evaluation.scores import Prices, ScoreColumns
-from spark_uplift.evaluation.snapshot import Rule
-from spark_uplift.spark.columns import find_column
-from spark_uplift.spark.experiment import Experiment
+from spark_uplift.errors import InputError, listing
+from spark_uplift.experiment.scan import Experiment
+from spark_uplift.numerics.rank_keys import rank_keys
+from spark_uplift.policy.effects import Effects
+from spark_uplift.policy.prices import Prices
+from spark_uplift.tables.expressions import Position
+from spark_uplift.tables.rules import Rule, Within, values_in
+from spark_uplift.tables.table import NUMERIC_KINDS, Batch, Table
 
 _FREE = 1e-100  # Stands for a cost of zero, so that free treatments come first, in order of their gain.
 
 
-@dataclass
-class Targeting:
-    """Collects `columns`, named as counting.py wants them, and the `rules` that they must satisfy."""
+def true_effects(table: Table, experiment: Experiment, score: Effects) -> Effects | None:
+    """Simulated data has them. A score that pools several treatments has no one truth."""
+    names = [f"true_uplift_{arm}" for arm in experiment.arms[1:]]
+    names = ["true_uplift"] if len(names) == 1 and table.has("true_uplift") else names
+    return (
+        Effects.of_columns(table, names)
+        if len(names) == len(score.reads) and all(map(table.has, names))
+        else None
+    )
 
-    df: DataFrame
-    experiment: Experiment
-    columns: dict[str, Column] = field(default_factory=dict)
-    rules: list[Rule] = field(default_factory=list)
-    effects: list[Column] = field(default_factory=list)  # The score's: one, or one for each treatment.
 
-    def _offer(self, name: str, options: list[Column]) -> None:
-        if len(options) > 1:
-            self.columns[f"{name}_offer"] = scores.best_treatment(options).cast("byte")
+def _as_plain(arm: str, kind: str) -> str | float | None:
+    """The value that names an arm in a column of this kind, if there is one."""
+    with suppress(ValueError):
+        return {"string": str, "integer": int, "boolean": ["false", "true"].index}.get(kind, float)(arm)  # type: ignore[operator]
+    return None
 
-    def _rank(self, name: str, score_col: ScoreColumns) -> list[Column]:
-        effects, self.columns[name] = scores.read_effects(
-            self.df, score_col, self.experiment.arms[1:], self.rules
+
+def action_rule(table: Table, arms: tuple[str, ...], action_col: str) -> Rule:
+    field = table.field(action_col)
+    if field.kind not in (*NUMERIC_KINDS, "string") or None in (
+        values := [_as_plain(arm, field.kind) for arm in arms]
+    ):
+        raise InputError(
+            f"Column {action_col!r} does not name an arm: it holds {field.type_name}, not {listing(arms)}."
         )
-        self._offer(name, effects)
-        return effects
+    mend = f"Each row needs one of {listing(arms)}; give allocate the control's name."
+    read = Position(field.name, tuple(values))
+    return Rule((read,), Within(0, len(arms)), f"Column {action_col!r} does not name an arm", mend)
 
-    def _treat_where_positive(self, gain: Column, options: list[Column]) -> None:
-        self.columns["policy"] = (gain <= 0).cast("byte")
-        self._offer("policy", options)
 
-    def add_score(self, score_col: ScoreColumns) -> None:
-        self.effects = self._rank("score", score_col)
-        self._treat_where_positive(self.columns["score"], self.effects)
+def _picked(values: np.ndarray, which: np.ndarray) -> np.ndarray:
+    """From [treatment, row] or [treatment, 1]."""
+    return np.take_along_axis(np.broadcast_to(values, (len(values), len(which))), which[None], 0)[0]
 
-    def add_rival(self, score_col: ScoreColumns) -> None:
-        self._rank("rival", score_col)
 
-    def add_truth(self) -> None:
-        """Simulated data has the true effects. A score that pools several treatments has no one truth."""
-        treatments = self.experiment.arms[1:]
-        names = [f"true_uplift_{arm}" for arm in treatments]
-        if len(treatments) == 1 and scores.has_column(self.df, "true_uplift"):
-            names = ["true_uplift"]
-        if len(names) == len(self.effects) and all(scores.has_column(self.df, name) for name in names):
-            truths = [scores.finite_column(self.df, name, self.rules) for name in names]
-            self.columns["truth"] = scores.pick(truths, scores.best_treatment(self.effects))
+def _offer(name: str, options: np.ndarray) -> dict[str, np.ndarray]:
+    return {f"{name}_offer": options.argmax(axis=0).astype(np.int8) + np.int8(1)} if len(options) > 1 else {}
 
-    def add_prices(self, prices: Prices) -> None:
-        arm, outcome = self.experiment.arm, self.experiment.outcome
-        paid = prices.upfront
-        if prices.on_conversion is not None:
-            paid = [cost + each * outcome for cost, each in zip(paid, prices.on_conversion, strict=True)]
-        self.columns["value"] = prices.value
-        self.columns["money"] = prices.value * outcome - F.coalesce(scores.pick(paid, arm), F.lit(0.0))
 
-        costs = prices.expected
-        if len(self.effects) < len(costs):
-            # One score for all treatments: they are mixed as in the experiment.
-            rows = [treatment["rows"] for treatment in self.experiment.by_arm[1:]]
-            costs = [sum((cost * (n / sum(rows)) for cost, n in zip(costs, rows, strict=True)), F.lit(0.0))]
-        nets = prices.nets(self.effects, costs)
-        self.columns["spend"] = scores.pick(costs, scores.best_treatment(nets))
-        self.columns["yield"] = scores.greatest(nets) / F.greatest(self.columns["spend"], F.lit(_FREE))
-        self._offer("yield", nets)
-        self._treat_where_positive(scores.greatest(nets), nets)
+@dataclass(frozen=True)
+class Offers:
+    """Gives a batch's further values, named as counts.py wants them."""
 
-    def add_actions(self, action_col: str) -> None:
-        """Judge these actions in place of treating wherever a gain is predicted."""
-        arms, column = self.experiment.arms, find_column(self.df, action_col)[0].cast("string")
-        action = F.coalesce(*(F.when(column == arm, i) for i, arm in enumerate(arms)))
-        mend = f"Each row needs one of {listing(arms)}; give allocate the control's name."
-        self.rules.append(Rule(action.isNotNull(), f"Column {action_col!r} does not name an arm", mend))
-        self.columns["policy"] = (action == 0).cast("byte")
-        if len(arms) > 2:
-            otherwise = self.columns.get("policy_offer", F.lit(0))
-            self.columns["policy_offer"] = F.when(action > 0, action).otherwise(otherwise).cast("byte")
+    experiment: Experiment
+    score: Effects
+    truth: Effects | None = None
+    rival: Effects | None = None
+    prices: Prices | None = None
+    action: Rule | None = None  # Actions to judge, in place of treating wherever a gain is predicted.
+
+    @property
+    def rules(self) -> list[Rule]:
+        parts = filter(None, (self.score, self.truth, self.rival, self.prices))
+        return [rule for part in parts for rule in part.rules] + ([self.action] if self.action else [])  # type: ignore[attr-defined]
+
+    def _priced(
+        self, prices: Prices, batch: Batch, effects: np.ndarray
+    ) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+        """Each treatment's net gain, and the values that profit needs."""
+        arm, outcome = np.asarray(batch["arm"]), np.asarray(batch["outcome"])
+        value, costs = prices.value(batch), prices.costs(batch)
+        if len(effects) < len(costs):  # One score for all treatments: they are mixed as in the experiment.
+            costs = np.average(costs, axis=0, weights=self.experiment.rows[1:])[None]
+        nets = value * effects - costs
+        spend = _picked(costs, nets.argmax(axis=0))
+        return nets, {
+            "value": value[0] + np.zeros(len(arm)),
+            "money": value[0] * outcome - _picked(prices.costs(batch, outcome), arm - 1) * (arm > 0),
+            "spend": spend,
+            "yield": rank_keys(nets.max(axis=0) / np.maximum(spend, _FREE)),
+            **_offer("yield", nets),
+        }
+
+    def __call__(self, batch: Batch) -> dict[str, np.ndarray]:
+        gains = effects = self.score(batch)
+        found = {"score": rank_keys(effects.max(axis=0))} | _offer("score", effects)
+        if self.truth:
+            found["truth"] = _picked(self.truth(batch), effects.argmax(axis=0))
+        if self.rival:
+            found |= {"rival": rank_keys((rival := self.rival(batch)).max(axis=0))} | _offer("rival", rival)
+        if self.prices:
+            gains, priced = self._priced(self.prices, batch, effects)
+            found |= priced
+        found |= {"policy": (gains.max(axis=0) <= 0).astype(np.int8)} | _offer("policy", gains)
+        if self.action:
+            action = values_in(batch, self.action.reads[0]).astype(np.int8)
+            found["policy"] = (action == 0).astype(np.int8)
+            if len(self.experiment.arms) > 2:
+                found["policy_offer"] = np.where(action > 0, action, found.get("policy_offer", action))
+        return found

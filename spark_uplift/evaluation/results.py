@@ -7,12 +7,19 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import pandas as pd
 
-from spark_uplift.evaluation.arguments import whole_percent
+from spark_uplift.errors import InputError
 from spark_uplift.evaluation.delta_method import Estimate
 from spark_uplift.report import findings
+from spark_uplift.settings import checked_number
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+
+
+def whole_percent(k: Any) -> int:
+    if not 0 < checked_number("k", k) <= 1 or abs(100 * k - round(100 * k)) > 1e-9:
+        raise InputError(f"k must be a fraction in whole percents, such as 0.3, not {k!r}.")
+    return round(100 * k)
 
 
 class Ids(NamedTuple):

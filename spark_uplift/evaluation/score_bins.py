@@ -5,27 +5,16 @@ from functools import partial
 
 import numpy as np
 
-from spark_uplift.evaluation.passes import Block, LocalRows, Rows, Summary
+from spark_uplift.bins.blocks import Block
 from spark_uplift.numerics.jit import kernel
+from spark_uplift.numerics.rank_keys import LAST_KEY
+from spark_uplift.tables.snapshot import Snapshot, Summary
 
-LAST_KEY = np.iinfo(np.uint64).max
-BIN_SHARE = 1 / 8192  # On the cluster, a bin holds one distinct score or at most this share of the rows.
+EXACT_ROWS = 1_000_000  # Up to here, every distinct score is a point of the curve.
+BIN_SHARE = 1 / 8192  # Beyond, a bin holds one distinct score or at most this share of the rows.
+_STEP = "ranking the rows"
 _FEW_BINS = 16_384
 _FIRST_STARTS = np.arange(1 << 16, dtype=np.uint64) << np.uint64(48)
-
-
-def _flip_positives(bits: np.ndarray) -> np.ndarray:
-    return bits ^ (~(bits >> 63) & np.iinfo(np.int64).max)
-
-
-def rank_keys(scores: np.ndarray) -> np.ndarray:
-    """uint64 keys that ascend as the scores descend."""
-    scores = np.asarray(scores, np.float64) + 0.0  # Adding zero turns -0.0 into 0.0.
-    return _flip_positives(scores.view(np.int64)).view(np.uint64)
-
-
-def scores_of(keys: np.ndarray) -> np.ndarray:
-    return _flip_positives(keys.view(np.int64)).view(np.float64)
 
 
 @kernel
@@ -62,7 +51,7 @@ class Bins:
 
 def census(block: Block, name: str, starts: np.ndarray = _FIRST_STARTS) -> Summary:
     """The rows and the extent of the keys in each bin."""
-    keys = np.sort(block[name])
+    keys = np.sort(block.extra[name])
     begin = np.searchsorted(keys, starts)
     rows = np.diff(begin, append=len(keys))
     lowest, highest = np.full(len(starts), LAST_KEY, np.uint64), np.zeros(len(starts), np.uint64)
@@ -85,13 +74,14 @@ def _firsts_of_runs(rows: np.ndarray, limit: int) -> np.ndarray:
     return np.array(firsts)
 
 
-def fine_bins(rows: Rows, name: str, found: Summary) -> Bins:
-    """One bin per distinct key on the driver. On the cluster, crowded bins are cut until none is left.
+def fine_bins(rows: Snapshot, name: str, found: Summary) -> Bins:
+    """One bin for each distinct key of a small table. In a large one, crowded bins are cut until none is left.
 
     `found` is the first census, which shares a pass with other work.
     """
-    if isinstance(rows, LocalRows):
-        starts, counts = np.unique(rows.block[name], return_counts=True)
+    if rows.n_rows <= EXACT_ROWS:
+        keys = rows.reduce(lambda block: [block.extra[name]], list.__add__, _STEP)
+        starts, counts = np.unique(np.concatenate(keys), return_counts=True)
         return Bins(starts, counts, np.zeros(len(starts), bool))
     limit = max(1, int(rows.n_rows * BIN_SHARE))
     while True:
@@ -102,7 +92,9 @@ def fine_bins(rows: Rows, name: str, found: Summary) -> Bins:
             return bins if len(counts) <= _FEW_BINS else bins.joined(_firsts_of_runs(counts, limit))
         parts = np.maximum(4 * counts[crowded] // limit, (1 << 15) // len(crowded))
         cuts = map(_even_cuts, lowest[crowded].tolist(), highest[crowded].tolist(), parts.tolist())
-        found = rows.summarise(partial(census, name=name, starts=np.sort(np.concatenate([lowest, *cuts]))))
+        found = rows.summarise(
+            partial(census, name=name, starts=np.sort(np.concatenate([lowest, *cuts]))), _STEP
+        )
 
 
 def nearest_firsts(rows: np.ndarray, fractions: np.ndarray) -> np.ndarray:

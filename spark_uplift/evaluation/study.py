@@ -1,132 +1,123 @@
-"""A checked experiment in a Spark frame, and the steps that `check_experiment` and `evaluate` share."""
+"""The steps that `check_experiment` and `evaluate` share: scan, check the balance, load, adjust and count."""
 
-import math
-from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
-from functools import cached_property
+from dataclasses import asdict, replace
+from functools import cached_property, partial
 from typing import Any
 
+import numpy as np
 import pandas as pd
-from pyspark.sql import Column, DataFrame
-from pyspark.sql import functions as F
 
+from spark_uplift.adjustment.stage import Adjustment, fit_adjustment
+from spark_uplift.bins.blocks import Block
+from spark_uplift.bins.intake import Intake
 from spark_uplift.errors import listing
 from spark_uplift.evaluation.balance import CLEAR, balance_table
-from spark_uplift.evaluation.counts import count, prepare
-from spark_uplift.evaluation.delta_method import N_GROUPS
+from spark_uplift.evaluation.counts import count
 from spark_uplift.evaluation.measures import Measures
-from spark_uplift.evaluation.sampling import Inputs, Sample, draw_sample
-from spark_uplift.evaluation.snapshot import CHANGED, Rule, snapshot
-from spark_uplift.settings import Settings, require_distinct
-from spark_uplift.spark.adjusting import adjustment_columns
-from spark_uplift.spark.columns import id_hash
-from spark_uplift.spark.experiment import Experiment, scan_experiment
-from spark_uplift.spark.loading import scan
+from spark_uplift.evaluation.offers import Offers
+from spark_uplift.evaluation.segments import Segments, find_segments
+from spark_uplift.experiment.sample import Sample, draw_sample
+from spark_uplift.experiment.scan import ID_GROUPS, scan
+from spark_uplift.settings import Roles, Settings
+from spark_uplift.tables.progress import Progress
+from spark_uplift.tables.rules import explained, reads_of, require
+from spark_uplift.tables.snapshot import Snapshot
+from spark_uplift.tables.table import Batch, Table
+from spark_uplift.trees.source import Source, bag_tally, target_for
 
 SUSPECT = 0.01  # A p-value for balance below this is worth the cost of fitting an adjustment.
 
 
-@dataclass(frozen=True, kw_only=True)
-class Roles:
-    """Which column is which."""
-
-    treatment_col: str = Settings.treatment_col
-    outcome_col: str = Settings.outcome_col
-    control: Any = None
-    id_col: str | None = None
-    weight_col: str | None = None
-    propensity_col: str | None = None
-    feature_cols: Sequence[str] = ()
-    categorical_cols: Sequence[str] = ()
-
-    def settings(self) -> Settings:
-        """These roles, checked as an estimator would check them."""
-        return Settings(**vars(self))
+def given_roles(**roles: Any) -> dict[str, Any]:
+    return {name: value for name, value in roles.items() if value is not None}
 
 
-def _as_scanned(experiment: Experiment) -> Column:
-    """Whether a row is still one that the scan would have accepted."""
-    outcome, weight, propensity = experiment.outcome, experiment.weight, experiment.propensity
-    holds = (outcome == 0) | (outcome == 1) if experiment.binary else F.abs(outcome) < math.inf
-    if weight is not None:
-        holds &= (weight >= 0) & (weight < math.inf)
-    if propensity is not None:
-        holds &= (propensity > 0) & (propensity < 1)
-    return holds & (experiment.arm >= 0)
+def _extras(offers: Offers | None, batch: Batch) -> dict[str, np.ndarray]:
+    extras = {"propensity": np.array(batch["propensity"])} if "propensity" in batch else {}
+    if "id" in batch:
+        extras["group"] = (np.asarray(batch["id"]) % ID_GROUPS).astype(np.int16)
+    if offers:
+        require(offers.rules, batch)
+    return extras | (offers(batch) if offers else {})
 
 
-@dataclass(frozen=True)
+def _with_adjustment(adjustment: Adjustment, mean: float, block: Block) -> Block:
+    propensity = adjustment.balance(block)[0] if adjustment.propensities else adjustment.shares[block.arm]
+    expected = adjustment.baseline(block) if adjustment.baselines else np.full(len(block), mean)
+    return block.with_values(extra=block.extra | {"propensity": propensity, "expected": expected})
+
+
 class Study:
-    df: DataFrame
-    roles: Roles
-    experiment: Experiment
-    inputs: Inputs
-    level: float
-    adjustment: dict[str, Column] = field(default_factory=dict)  # `propensity` and `baseline`
-    notes: tuple[str, ...] = ()
+    """Its snapshot lasts as long as `progress`."""
 
-    @classmethod
-    def of(cls, df: DataFrame, roles: Roles, level: float) -> "Study":
-        if roles.feature_cols:
-            experiment, _, columns, plain = scan(df, roles.settings())
-            return cls(df, roles, experiment, dict(zip(columns, plain.values(), strict=False)), level)
-        require_distinct(roles.treatment_col, roles.outcome_col)
-        experiment = scan_experiment(
-            df,
-            roles.treatment_col,
-            roles.outcome_col,
-            roles.control,
-            weight_col=roles.weight_col,
-            propensity_col=roles.propensity_col,
-            id_col=roles.id_col,
-        )
-        return cls(df, roles, experiment, {}, level)
+    def __init__(self, table: Table, roles: Roles, level: float, progress: Progress) -> None:
+        self.table, self.roles, self.level, self.progress = table, roles, level, progress
+        progress.report("checking the experiment")
+        # Given propensities are kept apart from the weights here, so the intake must not fold them in.
+        self.experiment = replace(scan(table, roles), least_propensity=None)
+        self.adjusted, self.notes = False, list[str]()
+        self.segments: Segments | None = None
 
     @cached_property
-    def unit(self) -> Column | None:
-        return None if self.roles.id_col is None else id_hash(self.df, self.roles.id_col)
+    def sampled(self) -> tuple[Sample, Intake, np.ndarray]:
+        """A sample, the intake that it sets, and its bins. There must be features."""
+        sample = draw_sample(self.table, self.experiment)
+        return sample, *Intake.learn(self.experiment, sample, Settings.max_bins, Settings.seed)
 
-    def sample(self, averaged: dict[str, Column] | None = None) -> Sample | None:
-        """None where there are no features."""
-        if not self.inputs:
+    @cached_property
+    def balance(self) -> pd.DataFrame | None:
+        if not self.experiment.columns:
             return None
-        return draw_sample(self.df, self.experiment, self.inputs, self.unit, averaged or {})
+        sample, intake, bins = self.sampled
+        return balance_table(intake.binner.features, bins, sample, len(self.experiment.arms))
 
-    def balance(self, sample: Sample | None) -> pd.DataFrame | None:
-        return sample and balance_table(sample.bins, sample.rows, len(self.experiment.arms))
+    def _load(self, offers: Offers | None, with_features: bool) -> tuple[Snapshot, Source | None]:
+        rules = offers.rules if offers else []
+        options: dict[str, Any] = {"more": reads_of(rules), "extras": partial(_extras, offers)}
+        with explained(self.table, rules):
+            if not with_features:
+                return Intake.without_features(self.experiment).load(
+                    self.table, self.progress, **options
+                ), None
+            sample, intake, _ = self.sampled
+            target = target_for(intake, intake.largest_weight, False, False)
+            tally = bag_tally(target, len(self.experiment.arms))
+            rows = intake.load(self.table, self.progress, sample, tally=tally, **options)
+        return rows, Source(rows, intake.profile, target)
 
-    def adjusted(self, p_value: float, cause: str) -> "Study":
-        """This study with doubly robust outcomes, if `cause` predicts the arm with such a p-value."""
-        if p_value >= SUSPECT or self.adjustment or self.roles.propensity_col or not self.roles.feature_cols:
-            return self
-        fitted = adjustment_columns(self.df, self.roles.settings())
-        if not fitted.confounded and p_value >= CLEAR:
-            return self
+    def _adjusted(self, source: Source, p_value: float, cause: str) -> Snapshot | None:
+        """The rows with what doubly robust figures need, if `cause` predicts the arm with such a p-value."""
+        if p_value >= SUSPECT or self.adjusted:
+            return None
+        fitted = fit_adjustment(source, self.sampled[1], Settings(**asdict(self.roles)))
+        if not fitted.propensities and p_value >= CLEAR:
+            return None
         note = (
             f"Assignment was not random: it follows {cause}. The figures are adjusted for the features, "
             "and hold only if nothing else drove both the arm and the outcome."
         )
-        adjustment = {"propensity": fitted.propensity, "baseline": fitted.baseline}
-        return replace(self, adjustment=adjustment, notes=(*self.notes, note, *fitted.notes))
+        self.adjusted, self.notes = True, [note, *fitted.notes]
+        mean = float(self.experiment.shares @ self.experiment.mean_outcomes)
+        return source.snapshot.rewritten(partial(_with_adjustment, fitted, mean), "adjusting the rows")
 
-    def adjusted_for(self, balance: pd.DataFrame | None) -> "Study":
-        if balance is None:
-            return self
-        return self.adjusted(
-            balance["p_value"].min(), listing(balance.index[balance["p_value"] < SUSPECT], 5)
+    def _count(self, rows: Snapshot) -> Measures:
+        experiment = self.experiment
+        return Measures(
+            count(rows, len(experiment.arms), experiment.binary, self.segments), experiment.arms, self.level
         )
 
-    def measure(self, columns: dict[str, Column], rules: list[Rule]) -> Measures:
-        """Count the rows, with further columns as counting.py names them."""
-        experiment = self.experiment
-        known = {
-            "arm": experiment.arm.cast("byte"),
-            "outcome": (experiment.outcome == 1).cast("byte") if experiment.binary else experiment.outcome,
-            "weight": experiment.weight,
-            "propensity": experiment.propensity,
-            "group": None if self.unit is None else F.pmod(self.unit, F.lit(N_GROUPS)).cast("short"),
-        }
-        columns = {name: column for name, column in known.items() if column is not None} | columns
-        rules = [*rules, Rule(_as_scanned(experiment), "The input changed between two reads,", CHANGED)]
-        with snapshot(self.df, experiment.n_rows, columns | self.adjustment, rules, prepare) as rows:
-            return Measures(count(rows, len(experiment.arms), experiment.binary), experiment.arms, self.level)
+    def measure(self, offers: Offers | None, adjust: bool, describe: bool = False) -> Measures:
+        """Count the rows, adjusted if the features or the score predict the arm. `describe` finds segments."""
+        has_features = bool(self.experiment.columns)
+        balance = self.balance if adjust and not self.roles.propensity_col else None
+        suspects = [] if balance is None else balance.index[balance["p_value"] < SUSPECT].tolist()
+        rows, source = self._load(
+            offers, bool(suspects or (offers and balance is not None) or (describe and has_features))
+        )
+        if source and describe:
+            self.segments = find_segments(source, self.sampled[1])
+        if source is None or balance is None:
+            return self._count(rows)
+        measures = self._count(self._adjusted(source, balance["p_value"].min(), listing(suspects, 5)) or rows)
+        adjusted = self._adjusted(source, measures.score_balance(), "the score") if offers else None
+        return self._count(adjusted) if adjusted else measures

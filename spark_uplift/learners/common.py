@@ -7,9 +7,10 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from spark_uplift.bins.intake import Facts, Intake
+from spark_uplift.bins.intake import Intake
 from spark_uplift.bins.layout import ROWS, WEIGHT
 from spark_uplift.errors import InputError, listing
+from spark_uplift.experiment.scan import Experiment
 from spark_uplift.models.base import Model, Training
 from spark_uplift.numerics.threads import in_parallel
 from spark_uplift.settings import CRITERIA, CriterionSettings, Settings
@@ -29,7 +30,7 @@ def needs_rates(settings: Settings) -> bool:
     )
 
 
-def require_fitting_outcome(settings: Any, facts: Facts) -> None:
+def require_fitting_outcome(settings: Any, facts: Experiment) -> None:
     if needs_rates(settings) and not facts.binary:
         others = [name for code, name in enumerate(CRITERIA) if code not in FOR_BINARY_OUTCOMES]
         raise InputError(
@@ -38,7 +39,7 @@ def require_fitting_outcome(settings: Any, facts: Facts) -> None:
         )
 
 
-def require_every_arm(present: np.ndarray, facts: Facts, where: str) -> None:
+def require_every_arm(present: np.ndarray, facts: Experiment, where: str) -> None:
     """`present[arm]` says whether the rows that estimate the leaves have enough of it."""
     for arm in np.flatnonzero(~present):
         raise InputError(
@@ -79,7 +80,7 @@ def describe_training(settings: Settings, intake: Intake, census: Census, notes:
     return Training(given, facts.arms, facts.binary, rows, means, tuple(notes))
 
 
-def scarce_arm_notes(facts: Facts, rules: Rules, share: float) -> list[str]:
+def scarce_arm_notes(facts: Experiment, rules: Rules, share: float) -> list[str]:
     """Every leaf needs rows of every arm, so one tiny arm can hide what the others show.
 
     `share` of the rows choose a tree's splits.

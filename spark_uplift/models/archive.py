@@ -29,6 +29,10 @@ def from_bytes(data: bytes) -> Model:
 def read_model(path: str | os.PathLike[str], spark: Any = None) -> tuple[dict[str, Any], Model]:
     """The Spark ML metadata and the model."""
     metadata, data = read_saved(path, spark)
+    return metadata, opened(path, metadata, data)
+
+
+def opened(path: str | os.PathLike[str], metadata: dict[str, Any], data: bytes | None) -> Model:
     if data is None:
         raise InputError(f"{path} holds an Estimator's parameters, not a model.")
     if (version := metadata["spark_uplift"].get("format_version")) != FORMAT_VERSION:
@@ -37,7 +41,7 @@ def read_model(path: str | os.PathLike[str], spark: Any = None) -> tuple[dict[st
             f"{FORMAT_VERSION}. Upgrade spark-uplift."
         )
     try:
-        return metadata, from_bytes(data)
+        return from_bytes(data)
     except Exception as error:  # Zip, NumPy and JSON each have exceptions of their own.
         raise InputError(
             f"The model at {path} is damaged ({error}). Copy it again whole, or retrain."

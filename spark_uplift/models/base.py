@@ -12,21 +12,19 @@ import numpy as np
 import pyarrow as pa
 
 from spark_uplift.bins.features import Binner, Feature
-from spark_uplift.errors import InputError, refuse_taken
-from spark_uplift.models.contributions import COLUMNS, explainer_of
+from spark_uplift.errors import InputError
 from spark_uplift.models.formula import BINS, Formula, ensembles, evaluate
-from spark_uplift.models.frames import frame_arrays
 from spark_uplift.models.schema import FORMAT_VERSION, Archive, Training, packed
+from spark_uplift.models.scoring import scoring, with_contributions, with_scores
 from spark_uplift.models.storage import write_saved
-from spark_uplift.numerics.threads import in_parallel
 from spark_uplift.settings import checked_setting
+from spark_uplift.tables.arrow.table import ArrowTable
+from spark_uplift.tables.frames import as_table, like
 from spark_uplift.tables.stores.replacement import ADD_OVERWRITE
 from spark_uplift.trees.routing import Trees
 
 if TYPE_CHECKING:
     import pandas as pd
-
-_THREAD_ROWS = 2048
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -121,26 +119,23 @@ class Model(ABC):
         values = evaluate(effects, {BINS: bins})
         return np.column_stack([values[effect] for effect in effects])
 
-    def predict(self, frame: "pd.DataFrame", interval: float | None = None) -> "pd.DataFrame":
-        """The scored columns for a pandas frame, on its index. `interval` defaults to the trained level."""
-        import pandas as pd
+    def transform(self, df: Any) -> Any:
+        """Any table, with the scored columns added."""
+        table = as_table(df, self.column_kinds)
+        return like(df, with_scores(table, self))
 
-        scores: dict[str, Any] = self.score(
-            frame_arrays(frame, self.binner.columns), self._asked_level(interval)
-        )
-        scores["best_arm"] = np.array(self.arms, object)[scores["best_arm"]]
-        for name, arms in (("arm_uplift", self.arms[1:]), ("arm_outcome", self.arms)):
-            scores[name] = _as_dicts(arms, scores[name])
-        return pd.DataFrame(scores, index=frame.index, copy=False)
+    def predict(self, frame: Any, interval: float | None = None) -> Any:
+        """Only the scored columns, for a local table. `interval` defaults to the trained level."""
+        if not isinstance(table := as_table(frame, self.column_kinds), ArrowTable):
+            raise InputError(
+                "predict takes a local table, such as a pandas DataFrame. For Spark, use transform."
+            )
+        model = self.with_interval(self._asked_level(interval))
+        return table.with_columns(*scoring(table, model)).last_columns(len(model.score_names(model.interval)))
 
-    def explain(self, frame: "pd.DataFrame") -> "pd.DataFrame":
-        """A pandas frame with `uplift_base` and each feature's `contributions`, which sum to `uplift`."""
-        bins, explainer = self.binner.bin(frame_arrays(frame, self.binner.columns)), explainer_of(self)
-        refuse_taken(map(str, frame.columns), COLUMNS)
-        parts = np.array_split(bins, len(frame) // _THREAD_ROWS + 1, axis=1)
-        base, contributions = map(np.hstack, zip(*in_parallel(explainer.explain, parts), strict=True))
-        by_name = _as_dicts([feature.name for feature in self.features], contributions.T)
-        return frame.assign(**dict(zip(COLUMNS, (base, by_name), strict=True)))
+    def explain(self, df: Any) -> Any:
+        """Any table, with `uplift_base` and each feature's `contributions`, which sum to `uplift`."""
+        return like(df, with_contributions(as_table(df, self.column_kinds), self))
 
     def to_sql(self, table: str, dialect: str = "spark", interval: float | None = None) -> str:
         """A SELECT that scores `table`, in spark, duckdb, postgres, bigquery or snowflake SQL."""
@@ -193,13 +188,3 @@ class Model(ABC):
         else:
             lines.append("The effect was not found to vary with any feature.")
         return "\n".join([*lines, *self.notes])
-
-
-def _as_dicts(keys: Sequence[str], matrix: np.ndarray) -> np.ndarray:
-    """A dict for each row, filled a key at a time: several times quicker than `dict(zip(...))` by row."""
-    first, *others = keys
-    dicts = [{first: value} for value in matrix[:, 0].tolist()]
-    for key, values in zip(others, matrix[:, 1:].T.tolist(), strict=True):
-        for row, value in zip(dicts, values, strict=True):
-            row[key] = value
-    return np.fromiter(dicts, object, len(dicts))

@@ -1,34 +1,130 @@
 """Choosing an action for each row, for the most expected net value within a budget."""
 
-from collections.abc import Mapping, Sequence
+import operator
+from collections.abc import Mapping
+from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
-import pandas as pd
-import pyarrow as pa
-from pyspark.sql import Column, DataFrame, Window
-from pyspark.sql import functions as F
-from pyspark.sql import types as T
 
-from spark_uplift.errors import InputError, listing, refuse_taken, require_frame
-from spark_uplift.evaluation import scores
-from spark_uplift.evaluation.arguments import checked_number, checked_roles
-from spark_uplift.evaluation.identity import content_hash, content_order, id_rule, spare_name, stable_count
-from spark_uplift.evaluation.scores import Amount, AmountByArm, ScoreColumns
-from spark_uplift.evaluation.snapshot import Rule, enforce, snapshot
+from spark_uplift.errors import InputError, listing, refuse_taken
 from spark_uplift.experiment.arms import arm_name
-from spark_uplift.policy.knapsack import ROUNDING, Cutoff, Purse, choose_arms, find_cutoff, list_steps
-from spark_uplift.spark.columns import find_column, id_hash
-from spark_uplift.spark.session import plain_errors
-from spark_uplift.tables.spark.udfs import RowUdf
+from spark_uplift.numerics.sums import sums_by
+from spark_uplift.policy.effects import (
+    MODEL_OUTPUT,
+    Effects,
+    ScoreColumns,
+    map_keys,
+    measure_roles,
+    model_facts,
+    uses_arm_uplift,
+)
+from spark_uplift.policy.knapsack import Budget, Cutoff, Options, choose_arms, find_cutoff, list_steps
+from spark_uplift.policy.prices import Amount, AmountByArm, Prices
+from spark_uplift.settings import checked_number, checked_setting
+from spark_uplift.tables.expressions import Expression, Hash, Plain, Position
+from spark_uplift.tables.frames import as_table, like
+from spark_uplift.tables.rules import Rule, enforce, explained, present, reads_of, require
+from spark_uplift.tables.snapshot import Recipe
+from spark_uplift.tables.table import Batch, NewColumn, Table
 
-_TOTALS = ["action", "rows", "spend", "net_gain"]
+if TYPE_CHECKING:
+    import pandas as pd
+
+_STEP_BYTES = 28
 
 
-@plain_errors()
+def _find_arms(table: Table, score_col: ScoreColumns, cost: AmountByArm, control: Any) -> tuple[str, ...]:
+    """The control's name, then the treatments', from whatever tells them."""
+    known = model_facts(table, score_col).get("arms")
+    if known is None and uses_arm_uplift(table, score_col) and (treatments := map_keys(table, "arm_uplift")):
+        known = [
+            next((arm for arm in map_keys(table, "arm_outcome") if arm not in treatments), None),
+            *treatments,
+        ]
+    name = known and known[0] if control is None else arm_name(checked_setting("control", control))
+    if known is None:
+        by_arm = next((given for given in (score_col, cost) if isinstance(given, Mapping)), ["treatment"])
+        known = [None, *(arm_name(arm) for arm in by_arm if arm_name(arm) != name)]
+    treatments = list(known[1:])
+    name = name or {"1": "0", "true": "false"}.get(",".join(treatments), "control")
+    if name in treatments or not treatments:
+        raise InputError(f"The control {name!r} must differ from the treatments ({listing(treatments)}).")
+    if len(treatments) > 1 and isinstance(score_col, str) and not uses_arm_uplift(table, score_col):
+        raise InputError(
+            f"Column {score_col!r} is one score, but there are several treatments: {listing(treatments)}. "
+            "Keep the column 'arm_uplift', or give score_col as a dict of columns by treatment."
+        )
+    return name, *treatments
+
+
+@dataclass(frozen=True)
+class _Choices:
+    """What each row could get, from a batch of `reads_of(rules)` and, under a budget, `tie`."""
+
+    arms: tuple[str, ...]
+    effects: Effects
+    prices: Prices
+    rules: list[Rule]
+
+    @classmethod
+    def of(cls, table: Table, cost: AmountByArm, score_col: ScoreColumns, control: Any, *prices: Any) -> Self:
+        arms, (value, conversion_cost) = _find_arms(table, score_col, cost, control), prices
+        effects, priced = (
+            Effects.of(table, score_col, arms[1:]),
+            Prices.of(table, arms, value, cost, conversion_cost),
+        )
+        return cls(arms, effects, priced, effects.rules + priced.rules)
+
+    def options(self, batch: Batch) -> Options:
+        require(self.rules, batch)
+        costs = self.prices.costs(batch)
+        nets = self.prices.value(batch) * self.effects(batch) - costs
+        return Options(nets, np.broadcast_to(costs, nets.shape), np.asarray(batch.get("tie", [])))
+
+    def best(self, batch: Batch) -> list[np.ndarray]:
+        nets = self.options(batch).nets
+        return [(nets.argmax(axis=0) + 1) * (nets.max(axis=0) > 0)]
+
+    def steps(self, budget: Budget, batch: Batch) -> Any:
+        return list_steps(self.options(batch), budget)
+
+    def within(self, budget: Budget, cutoff: Cutoff | None, batch: Batch) -> list[np.ndarray]:
+        return [choose_arms(self.options(batch), budget, cutoff, np.asarray(batch.get("copy", np.inf)))]
+
+    def is_marginal(self, budget: Budget, cutoff: Cutoff, batch: Batch) -> list[np.ndarray]:
+        """Whether a row's arm hangs on its number among the rows that tie with it."""
+        first, last = (choose_arms(self.options(batch), budget, cutoff, copy) for copy in (1, np.inf))
+        return [first != last]
+
+    def totals(self, batch: Batch) -> np.ndarray:
+        (nets, costs, _), arm = self.options(batch), batch["action"].to_numpy()
+        amounts = [np.take_along_axis(values, arm[None] - 1, 0)[0] * (arm > 0) for values in (costs, nets)]
+        return sums_by(arm, len(self.arms), [np.ones(len(arm)), *amounts])
+
+
+def _within_budget(table: Table, choices: _Choices, budget: Budget, tie: Expression, stable: Hash) -> Table:
+    reads, cutoff = reads_of(choices.rules) | {"tie": tie}, None
+    # The cutoff keeps to the budget only if every read gives the same rows.
+    if n_rows := table.count(stable):
+        recipe = Recipe(partial(choices.steps, budget), n_rows, n_rows * _STEP_BYTES)
+        with table.progress("allocate") as progress, explained(table, choices.rules):
+            cutoff = find_cutoff(table.snapshot(reads, recipe, progress), budget)
+    marginal, copy = table.spare_name("marginal"), table.spare_name("copy")
+    if (
+        cutoff is not None and cutoff.copies
+    ):  # The budget ends among copies of a row, or within a repeated id.
+        table = table.with_columns(
+            reads, partial(choices.is_marginal, budget, cutoff), [NewColumn(marginal, np.int32)]
+        )
+        table, reads = table.numbered(copy, Hash((0,)), Plain(marginal)), reads | {"copy": Plain(copy)}
+    action = NewColumn("action", labels=choices.arms)
+    return table.with_columns(reads, partial(choices.within, budget, cutoff), [action]).drop(marginal, copy)
+
+
 def allocate(
-    scored: DataFrame,
+    scored: Any,
     cost: AmountByArm,
     value: Amount = 1.0,
     budget: float | None = None,
@@ -37,14 +133,14 @@ def allocate(
     conversion_cost: AmountByArm | None = None,
     score_col: ScoreColumns = "uplift",
     control: Any = None,
-) -> DataFrame:
+) -> Any:
     """Add a column `action`: the arm to give each row, or the control's name for no treatment.
 
     A treatment's net gain is `value` times its predicted effect, less its cost. No row gets a treatment
     without a net gain, so part of the budget may stay unspent.
 
     Args:
-        scored: What a model's `transform` returned, or any frame with predicted effects.
+        scored: What a model's `transform` returned, or any table with predicted effects.
         cost: Of treating a row: a number, a column's name, or a dict of either by treatment.
         value: Of one unit of the outcome: a number or a column's name.
         budget: The most to spend in all. None is no limit.
@@ -53,146 +149,47 @@ def allocate(
         conversion_cost: Like `cost`, but paid only for each unit of the outcome, as a discount is. The
             budget then limits the expected spend.
         score_col: The predicted effect, or a dict of columns by treatment.
-        control: The name for no treatment, if the frame does not tell it.
+        control: The name for no treatment, if the table does not tell it.
 
-    The result is lazy: it applies the cutoff found now to `scored` when it is read. Write it out before
-    the source changes.
+    On Spark the result is lazy: it applies the cutoff found now to `scored` when it is read. Write it out
+    before the source changes.
     """
-    require_frame("allocate", scored)
-    refuse_taken(scored.columns, ["action"])
-    arms = _find_arms(scored, score_col, cost, control)
-    rules = [] if id_col is None else [id_rule(scored, id_col)]
-    nets, costs = _nets_and_costs(scored, arms, score_col, value, cost, conversion_cost, rules)
-    names = F.array(*map(F.lit, arms))
+    table = as_table(scored, measure_roles(score_col, value, cost, conversion_cost))
+    refuse_taken(table.names, ["action"])
+    choices = _Choices.of(table, cost, score_col, control, value, conversion_cost)
+    if id_col is not None:
+        enforce(table, [present(table, checked_setting("id_col", id_col))])
     if budget is None:
-        enforce(scored, rules)
-        arm = F.when(scores.greatest(nets) > 0, scores.best_treatment(nets)).otherwise(0)
-        return scored.withColumn("action", names[arm])
-
-    purse = Purse(checked_number("budget", budget), len(nets))
-    columns: dict[str, Column] = {}
-    for i, (net, price) in enumerate(zip(nets, costs, strict=True), 1):
-        columns |= {f"net{i}": net, f"cost{i}": price}
-    # Last, because `RowUdf.added_to` is quick only if its first input can be null, and a hash cannot.
-    columns["tie"] = _tie_breaker(scored, id_col)
-    # The cutoff keeps to the budget only if every read gives the same rows.
-    key = F.xxhash64(*columns.values())
+        enforce(table, choices.rules)
+        action = NewColumn("action", labels=choices.arms)
+        return like(scored, table.with_columns(reads_of(choices.rules), choices.best, [action]))
     # A model's scores follow from the rows, and are dear to repeat.
-    if scores.model_facts(scored, score_col):
-        key = content_hash(scored, scores.MODEL_OUTPUT) if id_col is None else columns["tie"]
-    n_rows = stable_count(scored, key)
-    with snapshot(scored, n_rows, columns, rules, partial(list_steps, purse=purse)) as steps:
-        cutoff = find_cutoff(steps, purse) if n_rows else None
-    return _up_to_cutoff(scored, columns, purse, cutoff, names)
+    from_model = bool(model_facts(table, score_col))
+    if id_col is None:
+        tie: Expression = table.row_hash(without=MODEL_OUTPUT if from_model else ())
+    else:
+        tie = Plain(field.name) if (field := table.field(id_col)).kind == "integer" else table.id_hash(id_col)
+    stable = Hash((tie,) if from_model else (tie, *reads_of(choices.rules).values()))
+    return like(scored, _within_budget(table, choices, Budget(checked_number("budget", budget)), tie, stable))
 
 
 def totals_by_action(
-    audience: DataFrame,
+    audience: Any,
     cost: AmountByArm,
     value: Amount = 1.0,
     *,
     conversion_cost: AmountByArm | None = None,
     score_col: ScoreColumns = "uplift",
     control: Any = None,
-) -> pd.DataFrame:
+) -> "pd.DataFrame":
     """The rows, expected spend and expected net gain of each action in what `allocate` returned."""
-    arms = _find_arms(audience, score_col, cost, control)
-    nets, costs = _nets_and_costs(audience, arms, score_col, value, cost, conversion_cost, [])
-    arm = F.call_function("array_position", F.array(*map(F.lit, arms)), F.col("action")) - 1
-    sums = (F.coalesce(F.sum(scores.pick(amounts, arm)), F.lit(0.0)) for amounts in (costs, nets))
-    totals = (total.alias(name) for total, name in zip((F.count(F.lit(1)), *sums), _TOTALS[1:], strict=True))
-    found = audience.groupBy("action").agg(*totals).collect()
-    return pd.DataFrame(sorted(found, key=lambda row: arms.index(row[0])), None, _TOTALS)
+    import pandas as pd
 
-
-def _nets_and_costs(
-    scored: DataFrame,
-    arms: list[str],
-    score_col: ScoreColumns,
-    value: Amount,
-    cost: AmountByArm,
-    conversion_cost: AmountByArm | None,
-    rules: list[Rule],
-) -> tuple[list[Column], list[Column]]:
-    effects, _ = scores.read_effects(scored, score_col, arms[1:], rules)
-    prices = scores.read_prices(scored, arms, value, cost, conversion_cost, rules)
-    return prices.nets(effects, prices.expected), prices.expected
-
-
-def _find_arms(scored: DataFrame, score_col: ScoreColumns, cost: AmountByArm, control: Any) -> list[str]:
-    """The control's name, then the treatments', from whatever tells them."""
-    known = scores.model_facts(scored, score_col).get("arms")
-    if known is None and scores.uses_arm_uplift(scored, score_col):
-        treatments = scores.map_keys(scored, "arm_uplift")
-        everyone = scores.map_keys(scored, "arm_outcome") if scores.is_map(scored, "arm_outcome") else []
-        name = next((arm for arm in everyone if arm not in treatments), None)
-        known = [name, *treatments] if treatments else None
-    name = known and known[0] if control is None else arm_name(checked_roles(control=control)["control"])
-    if known is None:
-        by_arm = next((given for given in (score_col, cost) if isinstance(given, Mapping)), ["treatment"])
-        known = [None, *(arm_name(arm) for arm in by_arm if arm_name(arm) != name)]
-    treatments = list(known[1:])
-    name = name or {"1": "0", "true": "false"}.get(",".join(treatments), "control")
-    if name in treatments or not treatments:
-        raise InputError(f"The control {name!r} must differ from the treatments ({listing(treatments)}).")
-    if len(treatments) > 1 and isinstance(score_col, str) and not scores.uses_arm_uplift(scored, score_col):
-        raise InputError(
-            f"Column {score_col!r} is one score, but there are several treatments: {listing(treatments)}. "
-            "Keep the column 'arm_uplift', or give score_col as a dict of columns by treatment."
-        )
-    return [name, *treatments]
-
-
-def _tie_breaker(scored: DataFrame, id_col: str | None) -> Column:
-    if id_col is None:
-        return content_hash(scored)
-    column, data_type = find_column(scored, id_col)
-    return column.cast("long") if isinstance(data_type, T.IntegralType) else id_hash(scored, id_col)
-
-
-def _only_step_taken(columns: dict[str, Column], purse: Purse, cutoff: Cutoff | None) -> Column:
-    """`choose_arms` for one treatment, in the same arithmetic, so that the audience needs no Python."""
-    net = columns["net1"]
-    price = F.ceil(F.least(columns["cost1"], F.lit(purse.dearest)) * purse.scale * ROUNDING).cast("double")
-    worthwhile = (net > 0) & (price <= purse.units)
-    if cutoff is None:
-        return worthwhile
-    gain, last_gain = F.when(price > 0, net / price).otherwise(float("inf")), cutoff.gain
-    wins_tie = columns["tie"] < cutoff.signed_tie
-    if cutoff.copies:
-        wins_tie |= (columns["tie"] == cutoff.signed_tie) & (columns["copy"] <= cutoff.copies)
-    return worthwhile & ((gain > last_gain) | ((gain == last_gain) & wins_tie))
-
-
-def _with_arm(
-    scored: DataFrame, name: str, columns: dict[str, Column], purse: Purse, cutoff: Cutoff | None
-) -> DataFrame:
-    """With a column `name`: each row's arm, where 0 is the control."""
-    if purse.n_treatments == 1:
-        return scored.withColumn(name, _only_step_taken(columns, purse, cutoff).cast("int"))
-
-    def choose(names: list[str], arrays: Sequence[pa.Array]) -> list[np.ndarray]:
-        return [choose_arms(dict(zip(names, map(np.asarray, arrays), strict=True)), purse, cutoff)]
-
-    schema = T.StructType([T.StructField("arm", T.ByteType())])
-    udf = RowUdf(list(columns.values()), partial(choose, list(columns)), schema)
-    return udf.added_to(scored, lambda struct: [struct["arm"].cast("int").alias(name)])
-
-
-def _up_to_cutoff(
-    scored: DataFrame, columns: dict[str, Column], purse: Purse, cutoff: Cutoff | None, names: Column
-) -> DataFrame:
-    arm, copy, early, late = (spare_name(scored, name) for name in ("arm", "copy", "early", "late"))
-    if cutoff is not None and cutoff.copies:
-        # The budget ends among rows with one tie key: copies of a row, or a repeated id. Only those
-        # are shuffled to number them, and those whose arm hangs on their number are numbered apart.
-        is_marginal = columns["tie"] == cutoff.signed_tie
-        marginal = scored.filter(is_marginal)
-        for name, n in ((early, 1), (late, cutoff.copies + 1)):
-            marginal = _with_arm(marginal, name, columns | {"copy": F.lit(n)}, purse, cutoff)
-        window = Window.partitionBy(F.col(early) != F.col(late)).orderBy(*content_order(scored))
-        marginal = marginal.withColumn(copy, F.row_number().over(window)).drop(early, late)
-        scored = scored.filter(~is_marginal).withColumn(copy, F.lit(0)).union(marginal)
-        columns = {**columns, "copy": F.col(copy)}
-    chosen = _with_arm(scored, arm, columns, purse, cutoff)
-    return chosen.withColumn("action", names[F.col(arm)]).drop(arm, copy)
+    choices = _Choices.of(table := as_table(audience), cost, score_col, control, value, conversion_cost)
+    reads = reads_of(choices.rules) | {"action": Position("action", choices.arms)}
+    sums = table.reduce(reads, choices.totals, operator.add)
+    rows, spend, net_gain = np.zeros((3, len(choices.arms))) if sums is None else sums.T
+    totals = pd.DataFrame(
+        {"action": choices.arms, "rows": rows.astype(int), "spend": spend, "net_gain": net_gain}
+    )
+    return totals[rows > 0].reset_index(drop=True)

@@ -13,35 +13,42 @@ from typing import NamedTuple
 
 import numpy as np
 
-from spark_uplift.evaluation.passes import Block, Rows, Summary
-from spark_uplift.evaluation.score_bins import LAST_KEY, rank_keys, scores_of
+from spark_uplift.bins.bags import labelled_by_content
+from spark_uplift.bins.blocks import Block
+from spark_uplift.numerics.rank_keys import LAST_KEY, rank_keys
+from spark_uplift.tables.snapshot import Snapshot, Summary
 
 _BUCKETS = 1 << 16
-ROUNDING = 1 - 2.0**-50  # Lets ten costs of 0.1 fit a budget of 1, though the double is a shade over 0.1.
+_ROUNDING = 1 - 2.0**-50  # Lets ten costs of 0.1 fit a budget of 1, though the double is a shade over 0.1.
 
 
 @dataclass(frozen=True)
-class Purse:
+class Budget:
     """A budget in whole decimal units, under 2**53 of them, so that sums within it are exact in any order."""
 
-    budget: float
-    n_treatments: int
+    amount: float
 
     @property
     def scale(self) -> float:
-        return 10.0 ** min(14 - math.floor(math.log10(self.budget)), 300) if self.budget else 1.0
+        return 10.0 ** min(14 - math.floor(math.log10(self.amount)), 300) if self.amount else 1.0
 
     @property
     def units(self) -> float:
-        return float(math.floor(self.budget * self.scale + 0.25))
+        return float(math.floor(self.amount * self.scale + 0.25))
 
     @property
     def dearest(self) -> float:
         """Greater costs are all equally unaffordable."""
-        return 2 * self.budget + 1 / self.scale
+        return 2 * self.amount + 1 / self.scale
 
     def price(self, costs: np.ndarray) -> np.ndarray:
-        return np.ceil(np.minimum(costs, self.dearest) * self.scale * ROUNDING)
+        return np.ceil(np.minimum(costs, self.dearest) * self.scale * _ROUNDING)
+
+
+class Options(NamedTuple):
+    nets: np.ndarray  # [treatment, row], as are the costs
+    costs: np.ndarray
+    ties: np.ndarray  # int64: among equal returns, the least goes first.
 
 
 class Step(NamedTuple):
@@ -58,19 +65,10 @@ class Cutoff(NamedTuple):
     tie: int
     copies: int
 
-    @property
-    def gain(self) -> float:
-        return float(scores_of(np.array([self.key], np.uint64))[0])
 
-    @property
-    def signed_tie(self) -> int:
-        return self.tie - (1 << 63)
-
-
-def _steps(block: Block, purse: Purse) -> Iterator[Step]:
+def _steps(options: Options, budget: Budget) -> Iterator[Step]:
     """Walk all rows along their hulls together."""
-    arms = range(1, purse.n_treatments + 1)
-    nets, prices = [block[f"net{arm}"] for arm in arms], [purse.price(block[f"cost{arm}"]) for arm in arms]
+    arms, nets, prices = range(1, len(options.nets) + 1), options.nets, budget.price(options.costs)
     rows = np.arange(len(nets[0]))
     net, price, earliest = np.zeros(len(rows)), np.zeros(len(rows)), np.zeros(len(rows), np.uint64)
     for _ in arms:
@@ -81,7 +79,7 @@ def _steps(block: Block, purse: Purse) -> Iterator[Step]:
             with np.errstate(all="ignore"):
                 gain = (arm_net - net) / np.maximum(arm_price - price, 0)
             ahead = (gain > best) | ((gain == best) & (arm_price < next_price))
-            better = ahead & (arm_net > net) & (arm_price <= purse.units)
+            better = ahead & (arm_net > net) & (arm_price <= budget.units)
             best, chosen = np.where(better, gain, best), np.where(better, np.int8(arm), chosen)
             next_net, next_price = (
                 np.where(better, arm_net, next_net),
@@ -95,26 +93,25 @@ def _steps(block: Block, purse: Purse) -> Iterator[Step]:
         net, price, earliest = next_net[moved], next_price[moved], key + np.uint64(1)
 
 
-def _tie_keys(block: Block) -> np.ndarray:
-    return block["tie"].astype(np.int64).view(np.uint64) ^ np.uint64(1 << 63)
+def _tie_keys(options: Options) -> np.ndarray:
+    return options.ties.view(np.uint64) ^ np.uint64(1 << 63)
 
 
-def list_steps(block: Block, purse: Purse) -> Block:
-    """What `find_cutoff` needs to know of these rows."""
-    steps, ties = list(_steps(block, purse)), _tie_keys(block)
-    return {
-        "key": np.concatenate([step.key for step in steps]),
-        "tie": np.concatenate([ties[step.rows] for step in steps]),
-        "price": np.concatenate([step.price for step in steps]),
-    }
+def list_steps(options: Options, budget: Budget) -> Block:
+    """For `find_cutoff`: a row for each step, whose outcome is its price."""
+    rows, arm, key, price = map(np.concatenate, zip(*_steps(options, budget), strict=True))
+    return labelled_by_content(
+        Block.unlabelled(arm, price, extra={"key": key, "tie": _tie_keys(options)[rows]})
+    )
 
 
 def _census(steps: Block, box: list[tuple[int, int]], axis: int) -> Summary:
     """The extent of the steps inside a box of keys and ties, and their prices by bucket along one axis."""
     (first_key, last_key), (first_tie, last_tie) = np.array(box, np.uint64)
-    inside = np.flatnonzero((steps["key"] >= first_key) & (steps["key"] <= last_key))
-    inside = inside[(steps["tie"][inside] >= first_tie) & (steps["tie"][inside] <= last_tie)]
-    axes, prices = (steps["key"][inside], steps["tie"][inside]), steps["price"][inside]
+    keys, ties = steps.extra["key"], steps.extra["tie"]
+    inside = np.flatnonzero((keys >= first_key) & (keys <= last_key))
+    inside = inside[(ties[inside] >= first_tie) & (ties[inside] <= last_tie)]
+    axes, prices = (keys[inside], ties[inside]), steps.outcome[inside]
     first, last = box[axis]
     buckets = (axes[axis] - np.uint64(first)) // np.uint64((last - first) // _BUCKETS + 1)
     return {
@@ -125,11 +122,11 @@ def _census(steps: Block, box: list[tuple[int, int]], axis: int) -> Summary:
     }
 
 
-def find_cutoff(steps: Rows, purse: Purse) -> Cutoff | None:
+def find_cutoff(steps: Snapshot, budget: Budget) -> Cutoff | None:
     """Narrow a box around the first step that does not fit, 16 bits a pass. None if every step fits."""
-    box, axis, left = [(0, int(LAST_KEY))] * 2, 0, purse.units
-    while True:
-        found = steps.summarise(partial(_census, box=box, axis=axis))
+    box, axis, left = [(0, int(LAST_KEY))] * 2, 0, budget.units
+    while steps.n_rows:
+        found = steps.summarise(partial(_census, box=box, axis=axis), "finding the cutoff")
         spent = np.cumsum(found["prices"])
         if spent[-1] <= left:
             return None
@@ -144,18 +141,17 @@ def find_cutoff(steps: Rows, purse: Purse) -> Cutoff | None:
         left -= spent[bucket - 1] if bucket else 0
         first += bucket * width
         box[axis] = (max(first, box[axis][0]), min(first + width - 1, box[axis][1]))
+    return None
 
 
-def choose_arms(block: Block, purse: Purse, cutoff: Cutoff | None) -> np.ndarray:
-    """Each row's arm; 0 is the control. `copy` numbers, from 1, the rows that share the cutoff's tie key."""
-    arms, ties = np.zeros(len(block["tie"]), np.int8), _tie_keys(block)
-    if cutoff is None:
-        cutoff = Cutoff(int(LAST_KEY), 0, 0)
-    key, tie = np.uint64(cutoff.key), np.uint64(cutoff.tie)
-    wins_tie = ties < tie
-    if cutoff.copies:
-        wins_tie |= (ties == tie) & (block["copy"] <= cutoff.copies)
-    for step in _steps(block, purse):
-        taken = (step.key < key) | ((step.key == key) & wins_tie[step.rows])
+def choose_arms(
+    options: Options, budget: Budget, cutoff: Cutoff | None, copy: np.ndarray | float
+) -> np.ndarray:
+    """Each row's arm; 0 is the control. `copy` numbers, from 1, the rows that share the cutoff's step and tie."""
+    arms, ties = np.zeros(len(options.ties), np.int8), _tie_keys(options)
+    key, tie, copies = cutoff or Cutoff(int(LAST_KEY), 0, 0)
+    wins_tie = (ties < np.uint64(tie)) | ((ties == np.uint64(tie)) & (copy <= copies))
+    for step in _steps(options, budget):
+        taken = (step.key < np.uint64(key)) | ((step.key == np.uint64(key)) & wins_tie[step.rows])
         arms[step.rows[taken]] = step.arm[taken]
     return arms

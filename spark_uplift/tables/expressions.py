@@ -18,6 +18,7 @@ class Plain:
     """
 
     name: str
+    most_characters: int | None = None  # For text.
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,7 @@ class Length:
 
 @dataclass(frozen=True)
 class IsNull:
-    """1.0 where a column of any type is null, and else 0.0."""
+    """Whether a column of any type is null."""
 
     name: str
 
@@ -81,30 +82,24 @@ class Grid:
 class Flag:
     """A number that is 0 or 1, as that integer. Anything else is 2."""
 
-    of: Number
+    of: "Expression"
 
 
 @dataclass(frozen=True)
 class Stored:
-    """A column in its own type, but with integers widened to 64 bits. It can only be hashed."""
+    """A column in its own type. Spark can only hash it."""
 
     name: str
 
 
 @dataclass(frozen=True)
 class Hash:
-    """Spark's `xxhash64` of expressions and constants, as int64. Null and NaN are skipped."""
+    """Spark's `xxhash64` of expressions and constants, as int64.
+
+    A null is skipped, and so is a NaN that is not `Stored`.
+    """
 
     parts: tuple["Expression | str | int", ...]
-
-    @classmethod
-    def of_id(cls, name: str) -> "Hash":
-        return cls((Stored(name),))
-
-    @classmethod
-    def of_rows(cls, names: list[str]) -> "Hash":
-        """Where the nulls are counts too, or (null, 1) would equal (1, null)."""
-        return cls(tuple(part for name in names for part in (Stored(name), IsNull(name))) or (0,))
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from spark_uplift.numerics.threads import N_CORES, in_parallel
 T = TypeVar("T")
 Summary = dict[Any, Any]
 PARTITION_ROWS = 4_000_000  # Bounds the hash table that numbers a partition's copies.
-_DEALT_BYTES = 32 << 20
+_JOINED_BYTES, _JOINED_ROWS = 32 << 20, 1 << 19
 
 
 class Rows(Protocol):
@@ -31,6 +31,8 @@ class Rows(Protocol):
     def fingerprint(self) -> int: ...
 
     def take(self, rows: np.ndarray) -> Self: ...
+
+    def without_shard_keys(self) -> Self: ...
 
     @classmethod
     def join(cls, blocks: Sequence[Self]) -> Self: ...
@@ -54,6 +56,7 @@ class Recipe:
     pack: Stream | None = None  # Comes last. If it is set, the rows are first spread evenly over a cluster.
     repetitive: bool = False  # Whether a few distinct rows make up most of the table.
     tally: Callable[[Any], Any] = no_tally  # Added up over the blocks as they are made.
+    keeps_shard_keys: bool = True  # They are random, and so a quarter of a cached block's compressed bytes.
     execution: str = "auto"  # Where the blocks of a Spark table live.
 
 
@@ -111,7 +114,13 @@ class Snapshot(ABC):
         """The blocks' summaries, merged in any order."""
 
     @abstractmethod
-    def rewritten(self, rewrite: Callable[[Any], Any], tally: Callable[[Any], Any], step: str) -> Self:
+    def rewritten(
+        self,
+        rewrite: Callable[[Any], Any],
+        step: str,
+        tally: Callable[[Any], Any] = no_tally,
+        keeps_shard_keys: bool = True,
+    ) -> Self:
         """The same rows with new values. This snapshot must not be used afterwards."""
 
     def summarise(self, summary_of: Callable[[Any], Summary], step: str) -> Summary:
@@ -138,10 +147,15 @@ def batched(blocks: Iterable[T], max_bytes: float, max_rows: float = np.inf) -> 
         yield batch
 
 
+def joined(blocks: Iterable[Any]) -> Iterator[Any]:
+    """The same rows in blocks large enough to repay a pass's fixed costs."""
+    return (batch[0].join(batch) for batch in batched(blocks, _JOINED_BYTES, _JOINED_ROWS))
+
+
 def dealt(blocks: Iterable[Rows], n_partitions: int) -> Iterator[tuple[int, Rows]]:
     """The rows by partition, which their shard keys choose, so that all the copies of a row go to one."""
     # Many partitions need many rows at once, or their blocks would be tiny.
-    for batch in batched(blocks, min(n_partitions << 19, _DEALT_BYTES)):
+    for batch in batched(blocks, min(n_partitions << 19, _JOINED_BYTES)):
         block = batch[0].join(batch)
         partition = block.shard_key % np.uint16(n_partitions)
         ends = np.cumsum(np.bincount(partition))
@@ -183,7 +197,7 @@ class LocalSnapshot(Snapshot):
         def finish(partition: list[Rows]) -> list[Rows]:
             # Popped, so that the rows are not held twice.
             stream: Iterable[Rows] = (partition.pop() for _ in range(len(partition)))
-            for stage in filter(None, (recipe.number, recipe.pack)):
+            for stage in filter(None, (recipe.number, recipe.pack or joined)):
                 stream = stage(stream)
             return list(stream)
 
@@ -208,5 +222,11 @@ class LocalSnapshot(Snapshot):
     def reduce(self, summarise: Callable[[Any], T], merge: Callable[[T, T], T], step: str) -> T:
         return reduce(merge, self._map(summarise, self.blocks, step))
 
-    def rewritten(self, rewrite: Callable[[Any], Any], tally: Callable[[Any], Any], step: str) -> Self:
+    def rewritten(
+        self,
+        rewrite: Callable[[Any], Any],
+        step: str,
+        tally: Callable[[Any], Any] = no_tally,
+        keeps_shard_keys: bool = True,
+    ) -> Self:
         return type(self)(list(self._map(rewrite, self.blocks, step)), tally, self.n_workers, self._report)

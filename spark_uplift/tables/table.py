@@ -1,7 +1,7 @@
 """The one way to pass over a user's rows. Everything above `tables` is written against `Table`."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self, TypeVar
@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from spark_uplift.errors import InputError
-from spark_uplift.tables.expressions import Drawn, Expression, Hash, Number, Plain
+from spark_uplift.tables.expressions import Drawn, Expression, Hash, IsNull, Number, Plain, Stored
 from spark_uplift.tables.progress import Progress
 from spark_uplift.tables.snapshot import Recipe, Snapshot
 
@@ -18,6 +18,7 @@ T = TypeVar("T")
 Reads = Mapping[str, Expression]  # By the name that each has in a batch.
 Batch = dict[str, pa.Array]  # Some rows' values of each read. A batch is never empty.
 
+FACTS = "spark_uplift"  # The key of `NewColumn.facts` in a column's metadata.
 NUMERIC_KINDS = ("number", "integer", "boolean")
 SCALAR_KINDS = (*NUMERIC_KINDS, "date", "timestamp", "string")
 
@@ -50,6 +51,15 @@ class Totals(NamedTuple):
     lowest: float
     highest: float
     total: float
+
+    @classmethod
+    def of(cls, n_values: float, n_flags: float, lowest: float, highest: float, total: float) -> Self:
+        return cls(int(n_values), int(n_flags), lowest, highest, total)
+
+    def plus(self, other: Self) -> Self:
+        extremes = min(self.lowest, other.lowest), max(self.highest, other.highest)
+        counts = self.n_values + other.n_values, self.n_flags + other.n_flags
+        return type(self)(*counts, *extremes, self.total + other.total)
 
 
 class Group(NamedTuple):
@@ -85,9 +95,16 @@ class Table(ABC):
         return Number(found.name)
 
     def id_hash(self, name: str) -> Hash:
+        """The same for every width of integer."""
         if (found := self.field(name)).type_name.count("map<"):
             raise InputError(f"Column {name!r} holds maps, which cannot be an id. Use a number or a string.")
-        return Hash.of_id(found.name)
+        return Hash((Plain(found.name) if found.kind == "integer" else Stored(found.name),))
+
+    def row_hash(self, without: Collection[str] = ()) -> Hash:
+        """Of every column whose casefolded name is not in `without`."""
+        names = [self.field(name).name for name in self.names if name.casefold() not in without]
+        # Where the nulls are counts too, or (null, 1) would equal (1, null).
+        return Hash(tuple(part for name in names for part in (Stored(name), IsNull(name))) or (0,))
 
     @abstractmethod
     def map_keys(self, name: str) -> list[str]:

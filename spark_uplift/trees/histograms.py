@@ -11,10 +11,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from spark_uplift.bins.blocks import CHUNK_ROWS, Block, batched
+from spark_uplift.bins.blocks import CHUNK_ROWS, Block
 from spark_uplift.bins.cuts import NO_DOMINANT_BIN, BinProfile
 from spark_uplift.bins.layout import CELL_BYTES, N_BINS, N_CHANNELS
 from spark_uplift.numerics.jit import inline, kernel
+from spark_uplift.tables.snapshot import batched
 from spark_uplift.trees.cells import (
     COUNTED,
     PACKED_ROWS,
@@ -116,6 +117,11 @@ class _SweepJob:
     pieces: list[_Piece]
     n_cells: int
     most_cells: int
+
+    @property
+    def most_bytes(self) -> int:
+        target = self.level.target
+        return self.most_cells * (3 if target == COUNTED else 5 if target.packs else 20)
 
     def _sweep(self, blocks: Sequence[Block], histograms: np.ndarray, cells: np.ndarray) -> list[bytes]:
         level, dominant = self.level, self.level.profile.dominant

@@ -52,8 +52,8 @@ class _RefillJob:
     target: Target
 
     @property
-    def most_cells(self) -> int:
-        return int(np.prod(self.shape)) // 2 + 1  # Only the leaves are filled.
+    def most_bytes(self) -> int:
+        return 20 * (int(np.prod(self.shape)) // 2 + 1)  # Only the leaves are filled.
 
     def partials(self, partition: Sequence[Block]) -> list[bytes]:
         cells, target = zero_cells(int(np.prod(self.shape))), self.target

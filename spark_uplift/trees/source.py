@@ -1,38 +1,29 @@
-"""Where the binned rows live. Growing hands a source jobs, and never learns who runs them."""
+"""The binned rows as the grower sees them. It hands them jobs, and never learns who runs those."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Protocol, Self
+from functools import partial
+from typing import Self
 
 import numpy as np
 
 from spark_uplift.bins.blocks import Block
 from spark_uplift.bins.cuts import BinProfile
+from spark_uplift.bins.intake import Intake
 from spark_uplift.bins.layout import ROWS, bag_members
-from spark_uplift.numerics.threads import N_CORES, in_parallel
-from spark_uplift.trees.cells import Target, sum_bags
+from spark_uplift.tables.snapshot import LocalSnapshot, Snapshot
+from spark_uplift.trees.cells import COUNTED, Target, sum_bags
+
+_WILD = 1000  # In spreads.
 
 
-class SumJob(Protocol):
-    """Sums over all rows, in pieces that are merged and finished apart."""
-
-    @property
-    def most_cells(self) -> int:
-        """A bound on the occupied cells in one partition's partial sums."""
-
-    def partials(self, partition: Sequence[Block]) -> list[bytes]:
-        """Each piece's sums over a partition: as many blocks as a task holds at once."""
-
-    def finish(self, piece: int, partials: Iterable[bytes]) -> Any: ...
-
-
-class RowJob(Protocol):
-    """Work that needs some rows together in one place."""
-
-    def select(self, block: Block) -> Block: ...
-
-    def run(self, blocks: list[Block]) -> Any: ...
+def target_for(intake: Intake, largest_weight: float | None, uses_baseline: bool, coarse: bool) -> Target:
+    """`coarse` allows sums that are only good enough to choose splits."""
+    if intake.facts.binary and largest_weight is None and not uses_baseline:
+        return COUNTED
+    n_rows, wild = intake.facts.n_rows, float(_WILD * intake.spread)
+    target = Target.bounded(n_rows, largest_weight, intake.reach, intake.centre, uses_baseline, wild)
+    return target.coarse(intake.reach) if coarse and largest_weight is None else target
 
 
 @dataclass(frozen=True)
@@ -54,79 +45,34 @@ class Census:
         return np.tensordot(bag_members(masks).astype(np.int64), self.bag_sums, axes=1)
 
 
-class Source(ABC):
-    profile: BinProfile
-    census: Census
-    remote: bool  # Whether a job's input or output crosses a network.
-    n_workers: int
-    n_partitions: int
+def bag_tally(target: Target, n_arms: int) -> Callable[[Block], np.ndarray]:
+    return partial(sum_bags, target=target, n_arms=n_arms)
 
-    @abstractmethod
-    def aggregate(self, jobs: Sequence[SumJob], step: str) -> list[list[Any]]:
-        """Each job's finished pieces. `step` says what this is for."""
 
-    @abstractmethod
-    def gather(self, jobs: Sequence[RowJob], step: str) -> list[Any]: ...
+class Source:
+    """A snapshot of packed blocks whose tally is `bag_tally` of this target."""
 
-    @abstractmethod
-    def collect(self, select: Callable[[Block], Block], step: str) -> Block:
-        """The selected rows, on the driver and in no particular order."""
+    def __init__(self, snapshot: Snapshot, profile: BinProfile, target: Target, coarse: bool = False) -> None:
+        self.snapshot, self.profile, self.coarse = snapshot, profile, coarse
+        self.census = Census(target, snapshot.tally, snapshot.n_bytes)
+        self.remote, self.n_workers, self.n_partitions = (
+            snapshot.remote,
+            snapshot.n_workers,
+            snapshot.n_partitions,
+        )
+        self.aggregate, self.gather, self.collect = snapshot.aggregate, snapshot.gather, snapshot.collect
 
-    @abstractmethod
-    def rewritten(
-        self, rewrite: Callable[[Block], Block], target: Target, keeps_shard_keys: bool, step: str
+    @classmethod
+    def local(
+        cls, blocks: list[Block], profile: BinProfile, target: Target, n_arms: int, n_workers: int
     ) -> Self:
-        """The same rows with new values. This source must not be used afterwards.
-
-        Unless `keeps_shard_keys`, their shard keys may be forgotten.
-        """
-
-
-def _ignore(step: str, done: int, total: int) -> None:
-    pass
-
-
-class LocalSource(Source):
-    """Packed blocks in this process."""
-
-    remote = False
-    n_partitions = 1
-
-    def __init__(
-        self,
-        blocks: list[Block],
-        profile: BinProfile,
-        target: Target,
-        n_arms: int,
-        n_workers: int = N_CORES,
-        report: Callable[[str, int, int], None] = _ignore,
-    ) -> None:
-        self.blocks, self.profile, self.n_workers, self._report = blocks, profile, n_workers, report
-        bag_sums = np.sum([sum_bags(block, target, n_arms) for block in blocks], axis=0)
-        self.census = Census(target, bag_sums, sum(block.nbytes for block in blocks))
-
-    def _map(self, function: Callable[[Any], Any], items: Sequence[Any], step: str) -> list[Any]:
-        results = []
-        self._report(step, 0, 1)
-        for result in in_parallel(function, items, self.n_workers):
-            results.append(result)
-            self._report(step, len(results), len(items))
-        return results
-
-    def aggregate(self, jobs: Sequence[SumJob], step: str) -> list[list[Any]]:
-        def run(job: SumJob) -> list[Any]:
-            return [job.finish(piece, [partial]) for piece, partial in enumerate(job.partials(self.blocks))]
-
-        return self._map(run, jobs, step)
-
-    def gather(self, jobs: Sequence[RowJob], step: str) -> list[Any]:
-        return self._map(lambda job: job.run([job.select(block) for block in self.blocks]), jobs, step)
-
-    def collect(self, select: Callable[[Block], Block], step: str) -> Block:
-        return Block.join(self._map(select, self.blocks, step))
+        return cls(LocalSnapshot(blocks, bag_tally(target, n_arms), n_workers), profile, target)
 
     def rewritten(
         self, rewrite: Callable[[Block], Block], target: Target, keeps_shard_keys: bool, step: str
     ) -> Self:
-        blocks = self._map(rewrite, self.blocks, step)
-        return type(self)(blocks, self.profile, target, self.census.n_arms, self.n_workers, self._report)
+        """The same rows with new values. This source must not be used afterwards."""
+        snapshot = self.snapshot.rewritten(
+            rewrite, step, bag_tally(target, self.census.n_arms), keeps_shard_keys
+        )
+        return type(self)(snapshot, self.profile, target, self.coarse)

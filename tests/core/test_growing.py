@@ -105,7 +105,7 @@ def test_rows_that_change_under_a_gathering_are_noticed(monkeypatch):
         return [job.run([block.take(np.arange(0, len(block), 2)) for block in self.blocks]) for job in jobs]
 
     gather_where(monkeypatch, lambda frontier: frontier.depth >= 0)
-    monkeypatch.setattr(support.ScatteredSource, "gather", gather)
+    monkeypatch.setattr(support.ScatteredSnapshot, "gather", gather)
     with pytest.raises(InputError, match="changed while"):
         support.forest(wide(1000), scattered=True, **OPTIONS)
 

@@ -24,8 +24,7 @@ def run(args: Namespace) -> dict[str, Any]:
         checked_setting("interval", args.interval)
     spark = start_spark(args)
     from spark_uplift.cli.tables import check_output, read_input, write_output
-    from spark_uplift.spark.columns import quoted
-    from spark_uplift.spark.scoring import transform
+    from spark_uplift.tables.rules import quoted
 
     check_output(spark, args, holds_input=args.keep_cols is None)
     model = open_model(args, spark)
@@ -36,7 +35,7 @@ def run(args: Namespace) -> dict[str, Any]:
         kept = list(dict.fromkeys(find_name(name, rows.columns) for name in args.keep_cols))
         needed = {*kept, *(find_name(name, rows.columns) for name in kinds)}
         rows = rows.select([quoted(name) for name in rows.columns if name in needed])
-    scored = transform(rows, model)
+    scored = model.transform(rows)
     added = [name for name in scored.columns if name not in rows.columns]
     n_rows = write_output(spark, args, scored.select([quoted(name) for name in [*kept, *added]]))
     print(f"Wrote {n_rows:,} scored rows to {args.output}.")

@@ -1,9 +1,8 @@
 """Ranking features by how much the effect varies with them."""
 
 from collections.abc import Iterator, Sequence
-from functools import reduce
 from math import prod
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -12,20 +11,18 @@ import pyarrow as pa
 from spark_uplift.bins.cuts import learn_bins
 from spark_uplift.bins.features import Feature, InputColumn, feature_values
 from spark_uplift.bins.layout import N_BINS
-from spark_uplift.errors import SOURCE_CHANGED, InputError, require_frame, suggestion
+from spark_uplift.errors import SOURCE_CHANGED, InputError, suggestion
 from spark_uplift.evaluation.ranking import filters
 from spark_uplift.evaluation.ranking.moments import Summer, Sums
+from spark_uplift.experiment.sample import Sample, draw_sample
+from spark_uplift.experiment.scan import Experiment, scan
+from spark_uplift.learners.fit import fit
 from spark_uplift.settings import ForestSettings, Settings, checked_value
-
-if TYPE_CHECKING:
-    from pyspark.sql import DataFrame
-
-    from spark_uplift.bins.intake import Facts
+from spark_uplift.tables.frames import as_table
 
 METHODS = ("causal", "f", "lr", "kl", "ed", "chi2", "forest")
 _DIVERGENCES = ("kl", "ed", "chi2")
 _MOST_SUM_BYTES = 256 << 20
-_MOST_DRIVER_BYTES = 512 << 20
 
 
 def _cuts(values: pa.Array, copies: np.ndarray, n_bins: int, plain: bool) -> tuple[Any, ...]:
@@ -48,12 +45,12 @@ def _cuts(values: pa.Array, copies: np.ndarray, n_bins: int, plain: bool) -> tup
 class Filter:
     """A filter's steps, apart from where the rows are."""
 
-    def __init__(
-        self, method: str, n_bins: int, order: int, columns: list[InputColumn], facts: "Facts"
-    ) -> None:
-        self._method, self._n_bins, self._order = method, n_bins, order
-        self._columns, self._facts = tuple(columns), facts
-        self.binned_columns = [i for i, column in enumerate(columns) if column.categorical or method != "f"]
+    def __init__(self, method: str, n_bins: int, order: int, facts: Experiment) -> None:
+        self._method, self._n_bins, self._order, self._facts = method, n_bins, order, facts
+        self._columns = tuple(InputColumn(*column) for column in facts.columns)
+        self.binned_columns = [
+            i for i, column in enumerate(self._columns) if column.categorical or method != "f"
+        ]
 
     def _features(
         self, column: InputColumn, values: pa.ChunkedArray, copies: np.ndarray
@@ -73,15 +70,14 @@ class Filter:
             for name, own in zip(column.feature_names, feature_values([column], [values]), strict=True)
         ]
 
-    def summer(self, sample: pa.Table | None) -> Summer:
-        """The sample has a column `c{i}` for each of `binned_columns`, and may have one of `copies`."""
+    def summer(self, sample: Sample | None) -> Summer:
+        """It needs a sample if there are `binned_columns`."""
         binned: dict[int, Feature] = {}
         starts = np.cumsum([0, *(column.width for column in self._columns)]).tolist()
-        for i in self.binned_columns:
-            if not sample:
-                raise InputError(SOURCE_CHANGED)
-            copies = sample["copies"].to_numpy() if "copies" in sample.column_names else np.ones(len(sample))
-            binned |= dict(enumerate(self._features(self._columns[i], sample[f"c{i}"], copies), starts[i]))
+        if sample is not None:
+            for i in self.binned_columns:
+                features = self._features(self._columns[i], sample.rows[i], sample.copies)
+                binned |= dict(enumerate(features, starts[i]))
         facts = self._facts
         mean = float(facts.shares @ facts.mean_outcomes)
         centre = 0.0 if facts.binary else min(max(mean, facts.lowest), facts.highest)
@@ -111,9 +107,9 @@ class Filter:
             else:
                 yield (filters.f_of_levels if self._method == "f" else filters.causal)(own, sums.outcomes)
 
-    def ranking(self, summer: Summer, parts: list[Sums]) -> pd.DataFrame:
+    def ranking(self, summer: Summer, sums: Sums | None) -> pd.DataFrame:
         names = [name for column in self._columns for name in column.feature_names]
-        if not parts or not (sums := reduce(Sums.plus, parts)).outcomes[:, 0].all():
+        if sums is None or not sums.outcomes[:, 0].all():
             raise InputError(SOURCE_CHANGED)
         table = pd.DataFrame(self._scores(summer, sums, names))
         table.insert(0, "feature", names)
@@ -122,40 +118,17 @@ class Filter:
         return table.iloc[np.argsort(keys, kind="stable")].reset_index(drop=True)
 
 
-def _by_filter(df: "DataFrame", settings: Settings, method: str, n_bins: int, order: int) -> pd.DataFrame:
-    from spark_uplift.spark.loading import scan
-    from spark_uplift.spark.sampling import sample_rows
-    from spark_uplift.spark.session import FitSession
-    from spark_uplift.tables.spark.bundles import Bundling
-    from spark_uplift.tables.spark.messages import collected
-
-    with FitSession(df.sparkSession, "rank_features") as session:
-        session.expect(3)
-        session.report("checking the experiment")
-        _, facts, columns, plain = scan(df, settings)
-        if method in (*_DIVERGENCES, "lr") and not facts.binary:
-            raise InputError(
-                f"method={method!r} needs an outcome of 0 and 1, but column {settings.outcome_col!r} runs "
-                f"from {facts.lowest:g} to {facts.highest:g}. Use 'causal', 'f' or 'forest'."
-            )
-        steps, sample = Filter(method, n_bins, order, columns, facts), None
-        if binned := steps.binned_columns:
-            session.report("learning the bins")
-            wanted = [*(f"c{i}" for i in binned), "arm", "outcome"]
-            narrow = df.select(*(plain[name].alias(name) for name in wanted))
-            sample = sample_rows(narrow, facts.n_rows, sum(columns[i].width for i in binned))
-        summer = steps.summer(sample and sample.table)
-        if sample and sample.whole and len(binned) == len(columns):
-            return steps.ranking(summer, list(summer(sample.table.to_batches())))
-        session.report("summing the rows")
-        n_tasks = min(4 * session.n_cores, _MOST_DRIVER_BYTES // (8 * prod(summer.bin_shape) + 1))
-        (bundling, sent), names = Bundling.of(df, list(plain.values())), list(plain)
-
-        def add_up(batches: Iterator[pa.RecordBatch]) -> Iterator[Sums]:
-            return summer(pa.record_batch(bundling.undo(batch.columns), names) for batch in batches)
-
-        few = df.select(*(column.alias(f"b{i}") for i, column in enumerate(sent))).coalesce(n_tasks)
-        return steps.ranking(summer, collected(few, add_up))
+def _by_filter(df: Any, settings: Settings, method: str, n_bins: int, order: int) -> pd.DataFrame:
+    table = as_table(df, settings.column_roles)
+    facts = scan(table, settings)
+    if method in (*_DIVERGENCES, "lr") and not facts.binary:
+        raise InputError(
+            f"method={method!r} needs an outcome of 0 and 1, but column {settings.outcome_col!r} runs "
+            f"from {facts.lowest:g} to {facts.highest:g}. Use 'causal', 'f' or 'forest'."
+        )
+    steps = Filter(method, n_bins, order, facts)
+    summer = steps.summer(draw_sample(table, facts) if steps.binned_columns else None)
+    return steps.ranking(summer, table.reduce(facts.reads, summer, Sums.plus))
 
 
 def checked_method(method: str, n_bins: int, order: int, forest_options: dict[str, Any]) -> str:
@@ -174,7 +147,7 @@ def checked_method(method: str, n_bins: int, order: int, forest_options: dict[st
 
 
 def rank_features(
-    df: "DataFrame",
+    df: Any,
     feature_cols: list[str],
     treatment_col: str = Settings.treatment_col,
     outcome_col: str = Settings.outcome_col,
@@ -196,11 +169,10 @@ def rank_features(
     `forest` gives the `feature_importances` of an `UpliftForest`, and takes that estimator's parameters.
     """
     method = checked_method(method, n_bins, order, forest_options)
-    require_frame("rank_features", df)
     roles = {"treatment_col": treatment_col, "outcome_col": outcome_col, "control": control}
     roles |= {"feature_cols": feature_cols, "categorical_cols": categorical_cols}
     if method != "forest":
         return _by_filter(df, Settings(**roles), method, int(n_bins), int(order))
-    from spark_uplift.estimators import UpliftForest
-
-    return UpliftForest(**roles, **forest_options).fit(df).feature_importances.rename("score").reset_index()
+    return (
+        fit(df, ForestSettings(**roles, **forest_options)).feature_importances.rename("score").reset_index()
+    )

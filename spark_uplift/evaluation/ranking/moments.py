@@ -4,9 +4,7 @@ Training keeps binned rows for many passes. A filter needs one pass, and two of 
 own values, so here each batch is summed and dropped.
 """
 
-from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from functools import reduce
 from math import comb, isfinite
 from typing import Any, NamedTuple, Self
 
@@ -18,15 +16,8 @@ from spark_uplift.bins.layout import MISSING_BIN
 from spark_uplift.errors import SOURCE_CHANGED, InputError
 from spark_uplift.numerics.jit import kernel
 from spark_uplift.numerics.statistics import ratio
-
-
-@kernel
-def _sum_by_bin(bins: np.ndarray, group: np.ndarray, values: np.ndarray, sums: np.ndarray) -> None:
-    for i in range(len(bins)):
-        cell, value = sums[group[i], bins[i]], values[i]
-        cell[0] += 1
-        cell[1] += value
-        cell[2] += value * value
+from spark_uplift.numerics.sums import sums_by
+from spark_uplift.tables.table import Batch
 
 
 @kernel
@@ -115,9 +106,9 @@ class Summer:
             y = _numbers(values) - float(finite[len(finite) // 2])
             if (absent := ~np.isfinite(y)).any():
                 bins[absent], y[absent] = MISSING_BIN, 0
-        _sum_by_bin(bins, group, y, sums)
+        sums[:] = sums_by(bins, sums.shape[1], [np.ones(len(y)), y, y * y], group, len(sums)).swapaxes(0, 1)
 
-    def _add_batch(self, batch: pa.RecordBatch, by_bin: np.ndarray) -> tuple[np.ndarray, Moments]:
+    def __call__(self, batch: Batch) -> Sums:
         arm, outcome = batch["arm"].to_numpy(), _numbers(batch["outcome"])
         if arm.min() < 0 or not (np.isin(outcome, (0, 1)) if self.logistic else np.isfinite(outcome)).all():
             raise InputError(SOURCE_CHANGED)
@@ -126,22 +117,14 @@ class Summer:
         n_unbinned = sum(column.width for column in self.columns) - len(self.binned)
         centres: list[float] = []
         powers = np.zeros((n_unbinned, self.n_arms, 2, 2 * self.order + 1))
-        binned = iter(by_bin)
-        for position, values in enumerate(feature_values(self.columns, batch.columns[: len(self.columns)])):
+        binned = iter(by_bin := np.zeros(self.bin_shape))
+        for position, values in enumerate(
+            feature_values(self.columns, list(batch.values())[: len(self.columns)])
+        ):
             if position in self.binned:
                 self._add_bins(self.binned[position], values, group, y, next(binned))
             else:
                 centres.append(_sum_powers(_numbers(values), y, arm, self.order, powers[len(centres)]))
-        squares = y * y
-        outcomes = [
-            np.bincount(arm, power, self.n_arms) for power in (None, y, squares, squares * y, squares**2)
-        ]
-        return np.column_stack(outcomes), Moments(np.array(centres), powers)
-
-    def __call__(self, batches: Iterable[pa.RecordBatch]) -> Iterator[Sums]:
-        """The batches' sums, if they hold any row."""
-        by_bin = np.zeros(self.bin_shape)
-        parts = (self._add_batch(batch, by_bin) for batch in batches if len(batch))
-        if first := next(parts, None):
-            outcomes, moments = reduce(lambda a, b: (a[0] + b[0], a[1].plus(b[1])), parts, first)
-            yield Sums(outcomes, by_bin, moments.plus(moments._replace(sums=0 * moments.sums)))
+        squares, moments = y * y, Moments(np.array(centres), powers)
+        outcomes = sums_by(arm, self.n_arms, [np.ones(len(y)), y, squares, squares * y, squares**2])
+        return Sums(outcomes, by_bin, moments.plus(moments._replace(sums=0 * powers)))

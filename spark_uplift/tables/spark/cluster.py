@@ -1,4 +1,4 @@
-"""A source whose blocks stay cached on the executors. Every job is one `mapInArrow` pass over them.
+"""A snapshot whose blocks stay cached on the executors. Every job is one `mapInArrow` pass over them.
 
 Tasks keep no state, so a retry or a lost executor changes nothing. A lost block is made again from the
 input; each pass adds up the blocks' fingerprints to prove that it saw the rows that the first one saw.
@@ -8,42 +8,68 @@ import itertools
 import operator
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import replace
-from functools import partial, reduce
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from functools import partial
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
-from pyspark.sql import DataFrame
+from pyspark.sql import DataFrame, SparkSession
 
-from spark_uplift.bins.blocks import Block, batched
-from spark_uplift.bins.cuts import BinProfile
 from spark_uplift.errors import SOURCE_CHANGED, InputError
 from spark_uplift.numerics.threads import N_CORES, in_parallel
+from spark_uplift.tables.progress import Progress
+from spark_uplift.tables.snapshot import (
+    Recipe,
+    RowJob,
+    Rows,
+    Snapshot,
+    Stream,
+    SumJob,
+    T,
+    batched,
+    dealt,
+    joined,
+    no_tally,
+)
+from spark_uplift.tables.spark.cache import cache
 from spark_uplift.tables.spark.messages import (
     SCHEMA,
     Batches,
     collected,
+    contents,
     from_batches,
+    plain_errors,
+    reduced,
     shuffled,
     spread_keys,
     to_batches,
 )
-from spark_uplift.trees.cells import COUNTED, Target, sum_bags
-from spark_uplift.trees.source import Census, RowJob, Source, SumJob
 
-if TYPE_CHECKING:
-    from spark_uplift.spark.session import FitSession
-
-_HELD_BYTES = 160 << 20
+_ASSUMED_CORES = 32
+_HELD_BYTES = 160 << 20  # Of blocks, by one task at once.
+_PARTITION_BYTES, _SMALLEST_PARTITION_BYTES = 190 << 20, 4 << 20
+_PARTITION_ROWS = 8_000_000  # Also bounds the hash table that numbers a partition's copies.
+_MOST_PARTITIONS = 8192  # Each must get a fair share of the shard keys.
+_SUMMARY_TASK_ROWS = 2_000_000  # A summary is so cheap that fewer rows do not repay starting a task.
 _DRIVER_MERGE_BYTES = 192 << 20  # Merging on the driver saves a stage, and this bounds what reaches it.
 _TASK_MERGE_BYTES = 128 << 20
 _BLOCK, _TALLY = range(2)  # A cached partition is its blocks and then its tally.
 _FINGERPRINT = -1  # The job number under which the fingerprints travel.
 
-# From a partition's batches to its packed blocks.
-BlockMaker = Callable[[Batches], Iterable[Block]]
+BlockMaker = Callable[[Batches], Iterable[Rows]]  # From a partition's batches to its blocks.
 Finished = dict[tuple[int, int], Any]  # By job and piece.
+
+
+class Cores(NamedTuple):
+    n: int
+    known: bool  # Spark Connect and shared compute have no SparkContext, and do not say.
+
+    @classmethod
+    def of(cls, spark: SparkSession) -> Self:
+        try:
+            return cls(spark.sparkContext.defaultParallelism, True)
+        except Exception:  # Each platform refuses with an exception of its own.
+            return cls(_ASSUMED_CORES, False)
 
 
 class _Partition:
@@ -52,7 +78,7 @@ class _Partition:
     def __init__(self, batches: Batches) -> None:
         self._batches, self.fingerprint = batches, 0
 
-    def __iter__(self) -> Iterator[Block]:
+    def __iter__(self) -> Iterator[Rows]:
         for key, message in from_batches(self._batches):
             if key == _BLOCK:
                 yield message
@@ -63,44 +89,55 @@ class _Partition:
 class _Tally(NamedTuple):
     """What some partitions hold."""
 
-    bag_sums: Any = 0
+    sums: Any = 0
+    n_rows: int = 0
     n_bytes: int = 0
-    n_partitions: int = 0
     fingerprint: int = 0
+    n_partitions: int = 0
 
-
-def _tallied(
-    blocks: Iterable[Block], target: Target, n_arms: int, keeps_shard_keys: bool
-) -> Iterator[tuple[int, Block | _Tally]]:
-    sums, n_bytes, fingerprint = 0, 0, 0
-    for block in blocks:
-        sums = sum_bags(block, target, n_arms) + sums
-        n_bytes, fingerprint = n_bytes + block.nbytes, fingerprint + block.fingerprint()
-        # Lots are random, so they would be a quarter of the compressed bytes.
-        yield _BLOCK, block if keeps_shard_keys else replace(block, shard_key=np.zeros_like(block.shard_key))
-    yield _TALLY, _Tally(sums, n_bytes, -(-n_bytes // _HELD_BYTES), fingerprint)
+    def plus(self, other: Iterable[Any]) -> "_Tally":
+        return _Tally(*map(operator.add, self, other))
 
 
 def _write_blocks(
-    make: BlockMaker, tally: Callable[..., Any], unique: str, size: int, batches: Batches
+    make: BlockMaker,
+    tally: Callable[[Any], Any],
+    keeps_shard_keys: bool,
+    unique: str,
+    size: int,
+    batches: Batches,
 ) -> Batches:
     # `unique` makes the plan differ from any other fit's, so that two fits never share a cache entry.
-    return to_batches(tally(make(batches)), size)
+    def messages() -> Iterator[tuple[int, Any]]:
+        total = _Tally()
+        for block in make(batches):
+            total = total.plus((tally(block), len(block), block.nbytes, block.fingerprint(), 0))
+            yield _BLOCK, block if keeps_shard_keys else block.without_shard_keys()
+        yield _TALLY, total._replace(n_partitions=-(-total.n_bytes // _HELD_BYTES))
+
+    return to_batches(messages(), size)
 
 
-def _add_tallies(batches: Batches) -> list[_Tally]:
-    return [_total(tally for _, tally in from_batches(batches))]
+def _deal(make: BlockMaker, keys: list[int], batches: Batches) -> Batches:
+    return to_batches((keys[number], block) for number, block in dealt(make(batches), len(keys)))
 
 
-def _total(tallies: Iterable[_Tally]) -> _Tally:
-    return reduce(lambda total, tally: _Tally(*map(operator.add, total, tally)), tallies, _Tally())
+def _joined(make: BlockMaker, batches: Batches) -> Iterator[Rows]:
+    return joined(make(batches))
+
+
+def _through(stages: Sequence[Stream | None], batches: Batches) -> Iterable[Rows]:
+    blocks: Iterable[Rows] = contents(batches)
+    for stage in filter(None, stages):
+        blocks = stage(blocks)
+    return blocks
 
 
 def _partials(jobs: Sequence[SumJob], batches: Batches) -> Iterator[tuple[int, list[bytes]]]:
     partition = _Partition(batches)
-    for slab in batched(partition, _HELD_BYTES):
+    for held in batched(partition, _HELD_BYTES):
         for number, job in enumerate(jobs):
-            yield number, job.partials(slab)
+            yield number, job.partials(held)
     yield _FINGERPRINT, [str(partition.fingerprint).encode()]
 
 
@@ -165,64 +202,79 @@ def _run_jobs(jobs: dict[int, RowJob], batches: Batches) -> Iterator[tuple[int, 
         yield key, fingerprint, jobs[key].run(blocks)
 
 
-def _select(select: Callable[[Block], Block], batches: Batches) -> Iterator[Block | int]:
+def _summaries(summarise: Callable[[Any], Any], batches: Batches) -> Iterator[tuple[int, list[Any]]]:
+    """Each is a fingerprint, and a list of one summary or of none."""
     partition = _Partition(batches)
-    yield from map(select, partition)
-    yield partition.fingerprint
+    yield from ((0, [summarise(block)]) for block in partition)
+    yield partition.fingerprint, []
 
 
-def _rewrite(rewrite: Callable[[Block], Block], batches: Batches) -> Iterator[Block]:
+def _merge_summaries(merge: Callable[[Any, Any], Any], first: Any, second: Any) -> tuple[int, list[Any]]:
+    both = first[1] + second[1]
+    return first[0] + second[0], [merge(*both)] if len(both) == 2 else both
+
+
+def _rewrite(rewrite: Callable[[Any], Any], batches: Batches) -> Iterator[Rows]:
     return map(rewrite, _Partition(batches))
 
 
-class ClusterSource(Source):
+class ClusterSnapshot(Snapshot):
     remote = True
 
     def __init__(
         self,
-        session: "FitSession",
         rows: DataFrame,
         make: BlockMaker,
-        profile: BinProfile,
-        target: Target,
-        n_arms: int,
+        tally: Callable[[Any], Any],
         keeps_shard_keys: bool,
+        progress: Progress,
     ) -> None:
         """Makes blocks from each partition of `rows`, caches them, and counts them."""
-        self._session, self.profile = session, profile
-        write = partial(
-            _write_blocks,
-            make,
-            partial(_tallied, target=target, n_arms=n_arms, keeps_shard_keys=keeps_shard_keys),
-            uuid.uuid4().hex,
-        )
-        self._cached = session.cache(lambda size: rows.mapInArrow(partial(write, size), SCHEMA))
-        # This fills the cache. On a large cluster one task adds up the tallies, so that the driver gets one.
-        tallies = self.frame.filter(f"key = {_TALLY}")
-        tally = _total(collected(tallies if session.n_cores <= 32 else shuffled(tallies, 1), _add_tallies))
-        if not tally.n_partitions:
+        self._progress, cores = progress, Cores.of(rows.sparkSession)
+        write = partial(_write_blocks, make, tally, keeps_shard_keys, uuid.uuid4().hex)
+        with plain_errors():
+            self._cached = cache(
+                rows.sparkSession, lambda size: rows.mapInArrow(partial(write, size), SCHEMA)
+            )
+        progress.callback(self._cached.release)
+        # This fills the cache.
+        total = reduced(self.frame.filter(f"key = {_TALLY}"), contents, _Tally.plus, 4 * cores.n)
+        if total is None:
             raise InputError(SOURCE_CHANGED)
-        self.census, self._fingerprint = Census(target, tally.bag_sums, tally.n_bytes), tally.fingerprint
-        self.n_partitions = tally.n_partitions
-        self.n_workers = (
-            session.n_cores if session.knows_cores else max(min(self.n_partitions, session.n_cores), 2)
-        )
+        self.tally, self.n_rows, self.n_bytes, self._fingerprint, self.n_partitions = total
+        self.n_workers = cores.n if cores.known else max(min(self.n_partitions, cores.n), 2)
+
+    @classmethod
+    def of(cls, rows: DataFrame, make: BlockMaker, recipe: Recipe, progress: Progress) -> Self:
+        """One shuffle of the blocks brings copies together, evens out the partitions for every later pass,
+        and leaves files from which Spark can restore a lost block without reading the input again."""
+        n_cores = Cores.of(rows.sparkSession).n
+        # Each task of each pass pays a fixed cost and sends histograms of its own, so partitions should be
+        # as few as fill the cores.
+        busy = min(n_cores, max(recipe.n_bytes // _SMALLEST_PARTITION_BYTES, 2))
+        needed = max(recipe.n_bytes // _PARTITION_BYTES, recipe.n_rows // _PARTITION_ROWS) + 1
+        n_partitions = min(-(-needed // busy) * busy, _MOST_PARTITIONS)
+        rows = rows.coalesce(4 * max(n_partitions, n_cores))
+        # A few distinct rows fill a few partitions. Once numbered, their copies spread evenly.
+        rounds = [[recipe.number], [recipe.pack]] if recipe.repetitive else [[recipe.number, recipe.pack]]
+        for stages in rounds if recipe.pack else []:
+            keys = spread_keys(rows.sparkSession, n_partitions)
+            rows = shuffled(rows.mapInArrow(partial(_deal, make, keys), SCHEMA), n_partitions)
+            make = partial(_through, stages)
+        make = make if recipe.pack else partial(_joined, make)
+        return cls(rows, make, recipe.tally, recipe.keeps_shard_keys, progress)
 
     @property
     def frame(self) -> DataFrame:
         return self._cached.frame
-
-    def release(self) -> None:
-        self._cached.release()
 
     def _require_same_rows(self, fingerprint: int) -> None:
         if fingerprint != self._fingerprint:
             raise InputError(SOURCE_CHANGED)
 
     def aggregate(self, jobs: Sequence[SumJob], step: str) -> list[list[Any]]:
-        self._session.report(step)
-        cell_bytes = 3 if self.census.target == COUNTED else 5 if self.census.target.packs else 20
-        most_bytes = self.n_partitions * sum(job.most_cells * cell_bytes + 1000 for job in jobs)
+        self._progress.report(step)
+        most_bytes = self.n_partitions * sum(job.most_bytes + 1000 for job in jobs)
         if most_bytes <= _DRIVER_MERGE_BYTES:
             finished = _merge_on_driver(self.frame, jobs)
         else:
@@ -235,25 +287,32 @@ class ClusterSource(Source):
         return by_job
 
     def gather(self, jobs: Sequence[RowJob], step: str) -> list[Any]:
-        self._session.report(step)
-        by_key = dict(zip(spread_keys(len(jobs)), jobs, strict=True))
+        self._progress.report(step)
+        by_key = dict(zip(spread_keys(self.frame.sparkSession, len(jobs)), jobs, strict=True))
         selected = self.frame.mapInArrow(partial(_select_for_jobs, by_key), SCHEMA)
         finished = collected(shuffled(selected, len(jobs)), partial(_run_jobs, by_key))
         self._require_same_rows(sum(fingerprint for _, fingerprint, _ in finished))
         results = {key: result for key, _, result in finished}
         return [results[key] for key in by_key]
 
-    def collect(self, select: Callable[[Block], Block], step: str) -> Block:
-        self._session.report(step)
-        messages = collected(self.frame, partial(_select, select))
-        self._require_same_rows(sum(message for message in messages if isinstance(message, int)))
-        return Block.join([message for message in messages if isinstance(message, Block)])
+    def reduce(self, summarise: Callable[[Any], T], merge: Callable[[T, T], T], step: str) -> T:
+        self._progress.report(step)
+        n_tasks = max(self.n_workers, self.n_rows // _SUMMARY_TASK_ROWS)
+        fingerprint, summary = reduced(
+            self.frame, partial(_summaries, summarise), partial(_merge_summaries, merge), n_tasks
+        )
+        self._require_same_rows(fingerprint)
+        return summary[0]
 
     def rewritten(
-        self, rewrite: Callable[[Block], Block], target: Target, keeps_shard_keys: bool, step: str
+        self,
+        rewrite: Callable[[Any], Any],
+        step: str,
+        tally: Callable[[Any], Any] = no_tally,
+        keeps_shard_keys: bool = True,
     ) -> Self:
-        self._session.report(step)
-        make, n_arms = partial(_rewrite, rewrite), self.census.n_arms
-        source = type(self)(self._session, self.frame, make, self.profile, target, n_arms, keeps_shard_keys)
-        self.release()
-        return source
+        self._progress.report(step)
+        snapshot = type(self)(self.frame, partial(_rewrite, rewrite), tally, keeps_shard_keys, self._progress)
+        self._require_same_rows(snapshot._fingerprint)
+        self._cached.release()
+        return snapshot

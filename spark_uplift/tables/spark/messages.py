@@ -5,15 +5,25 @@ whole partition one batch. A message is therefore cut into short rows, which bou
 """
 
 import pickle
+import re
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-from pyspark.sql import DataFrame
+from pyspark import TaskContext
+from pyspark.sql import DataFrame, SparkSession
+from pyspark.sql import functions as F
+
+from spark_uplift.errors import InputError
 
 FRAGMENT_BYTES = 4096
 SCHEMA = "key int, position long, last boolean, data binary"
+_DIRECT_TASKS = 128  # With more, executors merge their summaries, so that the driver's traffic stays bounded.
+_MERGERS = 16
+_spread_keys: dict[int, list[int]] = {1: [0]}
 
 Batches = Iterator[pa.RecordBatch]
 
@@ -53,12 +63,14 @@ def _loads(pieces: list[np.ndarray]) -> Any:
     return pickle.loads(parts[0], buffers=parts[1:])
 
 
+def _task_number() -> int:
+    task = TaskContext.get()
+    return task.partitionId() if task else 0
+
+
 def to_batches(messages: Iterable[tuple[int, Any]], fragment_bytes: int = FRAGMENT_BYTES) -> Batches:
     """From (key, object). Sorting by key and position restores the fragments' order after a shuffle."""
-    from pyspark import TaskContext
-
-    task = TaskContext.get()
-    position = (task.partitionId() if task else 0) << 36
+    position = _task_number() << 36
     for key, message in messages:
         data = _dumps(message)
         offsets = np.append(np.arange(0, len(data), fragment_bytes), len(data)).astype(np.int32)
@@ -90,6 +102,18 @@ def from_batches(batches: Iterable[pa.RecordBatch]) -> Iterator[tuple[int, Any]]
             begun.append(data[start : offsets[-1]])
 
 
+@contextmanager
+def plain_errors() -> Iterator[None]:
+    """Raise a task's InputError as itself, not as a trace from the JVM."""
+    try:
+        yield
+    except Exception as error:
+        if found := re.search(r"spark_uplift\.errors\.InputError: (.*)", str(error)):
+            raise InputError(found[1]) from None
+        raise
+
+
+@plain_errors()
 def collected(frame: DataFrame, produce: Callable[[Batches], Iterable[Any]]) -> list[Any]:
     """What `produce` yields in all the partitions."""
 
@@ -100,23 +124,42 @@ def collected(frame: DataFrame, produce: Callable[[Batches], Iterable[Any]]) -> 
     return [pickle.loads(row[0]) for row in frame.mapInArrow(task, "data binary").collect()]
 
 
-def _murmur3(keys: np.ndarray) -> np.ndarray:
-    """Spark's hash of an int column."""
-
-    def rotated(bits: np.ndarray, by: int) -> np.ndarray:
-        return bits << np.uint32(by) | bits >> np.uint32(32 - by)
-
-    bits = rotated(keys.astype(np.uint32) * np.uint32(0xCC9E2D51), 15) * np.uint32(0x1B873593)
-    bits = (rotated(bits ^ np.uint32(42), 13) * np.uint32(5) + np.uint32(0xE6546B64)) ^ np.uint32(4)
-    for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35), (16, 1)):
-        bits = (bits ^ bits >> np.uint32(shift)) * np.uint32(factor)
-    return bits.view(np.int32)
+def contents(batches: Batches) -> Iterator[Any]:
+    return (message for _, message in from_batches(batches))
 
 
-def spread_keys(n: int) -> list[int]:
+def _merged(
+    produce: Callable[[Any], Iterable[Any]], merge: Callable[[Any, Any], Any], source: Any
+) -> list[Any]:
+    summaries = iter(produce(source))
+    return [reduce(merge, summaries, first) for first in summaries]
+
+
+def _keyed_by_task(produce: Callable[[Batches], Iterable[Any]], batches: Batches) -> Batches:
+    return to_batches((_task_number(), message) for message in produce(batches))
+
+
+def reduced(
+    frame: DataFrame,
+    produce: Callable[[Batches], Iterable[Any]],
+    merge: Callable[[Any, Any], Any],
+    n_tasks: int,
+) -> Any:
+    """All that `produce` yields, merged. None if that is nothing."""
+    frame, produce = frame.coalesce(n_tasks), partial(_merged, produce, merge)
+    if n_tasks > _DIRECT_TASKS:
+        frame = shuffled(frame.mapInArrow(partial(_keyed_by_task, produce), SCHEMA), _MERGERS)
+        produce = partial(_merged, contents, merge)
+    return next(iter(_merged(iter, merge, collected(frame, produce))), None)
+
+
+def spread_keys(spark: SparkSession, n: int) -> list[int]:
     """Keys that `shuffled` sends to n different partitions. With 0 to n - 1, a third would stay empty."""
-    candidates = np.arange(30 * n + 100)
-    return np.unique(_murmur3(candidates) % n, return_index=True)[1].tolist()
+    if n not in _spread_keys:
+        candidates = spark.range(0, 30 * n + 100, 1, 1).selectExpr("int(id) AS key").coalesce(1)
+        found = candidates.groupBy(F.expr(f"pmod(hash(key), {n})")).min("key").collect()
+        _spread_keys[n] = sorted(key for _, key in found)
+    return _spread_keys[n]
 
 
 def shuffled(frame: DataFrame, n_partitions: int) -> DataFrame:

@@ -13,8 +13,8 @@ from pyspark.sql import functions as F
 from spark_uplift.cli.local_files import refuse_existing
 from spark_uplift.cli.messages import cause_of
 from spark_uplift.cli.session import has_jvm
-from spark_uplift.errors import InputError
-from spark_uplift.spark.columns import find_column
+from spark_uplift.errors import InputError, find_name
+from spark_uplift.tables.rules import quoted
 from spark_uplift.tables.stores.location import Location, with_nested_as_json
 
 _PARTITIONING = ("partitioncolumn", "lowerbound", "upperbound", "numpartitions")
@@ -63,7 +63,7 @@ def read(spark: SparkSession, location: Location) -> DataFrame:
         whole = _load(spark, {key: value for key, value in options.items() if key not in _PARTITIONING})
     if "partitioncolumn" not in options:
         return whole
-    column, _ = find_column(whole, options["partitioncolumn"])
+    column = F.col(quoted(find_name(options["partitioncolumn"], whole.columns)))
     if not {"lowerbound", "upperbound"} <= set(options):
         low, high = whole.select(F.min(column).cast("string"), F.max(column).cast("string")).collect()[0]
         if low is None:

@@ -15,7 +15,7 @@ from pyspark.sql import types as T
 from spark_uplift.cli.messages import cause_of
 from spark_uplift.cli.options import PASSWORD_ENV
 from spark_uplift.errors import InputError, find_name
-from spark_uplift.spark.columns import quoted
+from spark_uplift.tables.rules import quoted
 
 # The reader's settings that can leave out files, rows or fields.
 _SELECTIVE = {

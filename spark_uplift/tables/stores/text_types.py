@@ -10,7 +10,7 @@ from pyspark.sql import functions as F
 
 from spark_uplift.cli.messages import note
 from spark_uplift.errors import InputError
-from spark_uplift.spark.columns import quoted
+from spark_uplift.tables.rules import quoted
 from spark_uplift.tables.stores.location import Needs
 
 _NO_VALUE = r"(?i)(NA|#?N/A|NULL|NaN|<NA>|\\N|\.|)"

@@ -1,0 +1,86 @@
+"""What an outcome is worth, and what each treatment costs."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+
+from spark_uplift.errors import InputError
+from spark_uplift.experiment.arms import arm_name
+from spark_uplift.policy.effects import LARGEST, by_treatment, entry_rules, is_map
+from spark_uplift.settings import checked_number
+from spark_uplift.tables.expressions import Expression
+from spark_uplift.tables.rules import Rule, bounded, values_in
+from spark_uplift.tables.table import Batch, Table
+
+Amount = float | str  # A number, or the name of a column.
+AmountByArm = Amount | Mapping[Any, Amount]
+Amounts = list[float | Expression]  # One for each treatment.
+
+
+def _rows_of(amounts: Amounts, batch: Batch) -> np.ndarray:
+    """[amount, row], or [amount, 1] if none varies."""
+    values = [[amount] if isinstance(amount, float) else values_in(batch, amount) for amount in amounts]
+    return np.stack(np.broadcast_arrays(*values))
+
+
+@dataclass(frozen=True)
+class Prices:
+    """Its methods give arrays that broadcast to [treatment, row]."""
+
+    worth: Amounts  # Of one unit of the outcome.
+    upfront: Amounts
+    on_conversion: Amounts  # Paid for each unit of the outcome. This and the next may be empty.
+    outcomes: Amounts  # As predicted under each treatment.
+    rules: list[Rule]
+
+    @classmethod
+    def of(
+        cls,
+        table: Table,
+        arms: Sequence[str],
+        value: Amount,
+        cost: AmountByArm,
+        conversion_cost: AmountByArm | None,
+    ) -> Self:
+        rules: list[Rule] = []
+
+        def read(name: str, amount: Amount) -> float | Expression:
+            if not isinstance(amount, str):
+                return checked_number(name, amount)
+            rules.extend(bounded(table, amount, LARGEST, signed=False))
+            return table.number(amount)
+
+        def read_each(name: str, amounts: AmountByArm) -> Amounts:
+            if not isinstance(amounts, Mapping):
+                return [read(name, amounts)] * (len(arms) - 1)
+            amounts = {
+                arm: amount for arm, amount in amounts.items() if (arm_name(arm), amount) != (arms[0], 0)
+            }
+            return [read(name, amount) for amount in by_treatment(name, amounts, arms[1:])]
+
+        worth, upfront = [read("value", value)], read_each("cost", cost)
+        if conversion_cost is None:
+            return cls(worth, upfront, [], [], rules)
+        if not is_map(table, "arm_outcome"):
+            raise InputError(
+                "conversion_cost needs each arm's predicted outcome, in the map column 'arm_outcome' that "
+                "transform adds. Keep that column, or put the expected cost in a column and pass it as cost."
+            )
+        discounts, outcomes = (
+            read_each("conversion_cost", conversion_cost),
+            entry_rules(table, "arm_outcome", arms[1:]),
+        )
+        return cls(worth, upfront, discounts, [rule.reads[0] for rule in outcomes], rules + outcomes)
+
+    def value(self, batch: Batch) -> np.ndarray:
+        return _rows_of(self.worth, batch)
+
+    def costs(self, batch: Batch, outcome: np.ndarray | None = None) -> np.ndarray:
+        """With this outcome, or else with the one that each treatment is predicted to have."""
+        upfront = _rows_of(self.upfront, batch)
+        if not self.on_conversion:
+            return upfront
+        outcome = np.maximum(_rows_of(self.outcomes, batch), 0) if outcome is None else outcome
+        return upfront + _rows_of(self.on_conversion, batch) * outcome

@@ -1,1 +1,0 @@
-"""The Spark shell: columns to arrays, passes over cached blocks, scoring and persistence."""

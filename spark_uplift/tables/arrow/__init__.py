@@ -1,0 +1,1 @@
+"""The in-process engine: Arrow batches, worked on by threads."""
