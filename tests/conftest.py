@@ -38,6 +38,19 @@ def spark(tmp_path_factory):
     session.stop()
 
 
+@pytest.fixture
+def on_the_cluster(monkeypatch):
+    """Call it to keep even the smallest snapshot on the executors, and to merge summaries there too."""
+
+    def start():
+        monkeypatch.setattr("spark_uplift.tables.spark.table._AUTO_DRIVER_BYTES", 0)
+        monkeypatch.setattr("spark_uplift.tables.spark.table._AUTO_LAPTOP_BYTES", 0)
+        monkeypatch.setattr("spark_uplift.tables.spark.messages._DIRECT_TASKS", 1)
+        monkeypatch.setattr("spark_uplift.tables.spark.messages._MERGERS", 2)
+
+    return start
+
+
 @pytest.fixture(scope="session")
 def real_data():
     """A folder of public experiments kept beside the checkout."""

@@ -1,40 +1,29 @@
-"""Running the evaluation's passes on arrays, with no JVM."""
+"""Running the evaluation's passes on arrays."""
 
-from dataclasses import dataclass
-from functools import reduce
+from unittest.mock import patch
 
 import numpy as np
+from support import ScatteredSnapshot
 
-from spark_uplift.evaluation.counts import count, prepare
+from spark_uplift.bins.blocks import Block
+from spark_uplift.evaluation import score_bins
+from spark_uplift.evaluation.counts import RANKINGS, count
 from spark_uplift.evaluation.measures import Measures
-from spark_uplift.evaluation.passes import LocalRows, merge
-
-
-@dataclass
-class ScatteredRows:
-    """Takes the cluster's route: blocks are summarised apart, and scores are binned."""
-
-    blocks: list
-    n_rows: int
-    passes: int = 0
-
-    def summarise(self, summary_of):
-        self.passes += 1
-        return reduce(merge, map(summary_of, self.blocks))
+from spark_uplift.numerics.rank_keys import rank_keys
 
 
 def as_rows(block, n_blocks=None):
-    n_rows = len(next(iter(block.values())))
-    if n_blocks is None:
-        return LocalRows(block, n_rows)
-    return ScatteredRows([{k: v[i::n_blocks] for k, v in block.items()} for i in range(n_blocks)], n_rows)
+    n_blocks = n_blocks or 1
+    return ScatteredSnapshot([block.take(np.arange(i, len(block), n_blocks)) for i in range(n_blocks)])
 
 
-def measured(score, arm, outcome, n_blocks=None, **more):
-    block = {"score": score, "arm": np.asarray(arm, np.int8), "outcome": np.asarray(outcome, float), **more}
-    block = {"policy": (np.asarray(score) <= 0).astype(np.int8)} | {
-        k: np.asarray(v) for k, v in block.items()
-    }
-    n_arms, binary = int(block["arm"].max()) + 1, bool(np.isin(outcome, [0, 1]).all())
-    counts = count(as_rows(prepare(block), n_blocks), n_arms, binary)
+def measured(score, arm, outcome, n_blocks=None, weight=None, **more):
+    """With `n_blocks`, scores are pooled into bins as those of a large table are."""
+    extra = {"score": score, "policy": (np.asarray(score) <= 0).astype(np.int8), **more}
+    extra = {name: (rank_keys if name in RANKINGS else np.asarray)(values) for name, values in extra.items()}
+    weight = None if weight is None else np.asarray(weight, float)
+    block = Block.unlabelled(np.asarray(arm), np.asarray(outcome, float), weight=weight, extra=extra)
+    n_arms, binary = int(block.arm.max()) + 1, bool(np.isin(outcome, [0, 1]).all())
+    with patch.object(score_bins, "EXACT_ROWS", 0 if n_blocks else np.inf):
+        counts = count(as_rows(block, n_blocks), n_arms, binary)
     return Measures(counts, [str(arm) for arm in range(n_arms)], 0.95)

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from spark_uplift.bins.bags import CopyNumberer, draw_bags, labelled_by_id, split_bags
+from spark_uplift.bins.bags import draw_bags, labelled_by_id, split_bags, with_copies_numbered
 from spark_uplift.bins.blocks import Block
 from spark_uplift.bins.layout import N_BAGS, N_BUCKETS, bag_members
 from spark_uplift.numerics.hashes import hash_of
@@ -17,8 +17,7 @@ def block_of(values):
 
 
 def labels(batches):
-    numberer = CopyNumberer(0, keep_buckets=False)
-    blocks = [numberer.label(block_of(batch)) for batch in batches]
+    blocks = with_copies_numbered(map(block_of, batches), 0, keep_buckets=False)
     return Counter(
         row for block in blocks for row in zip(block.outcome, block.bucket, block.shard_key, strict=True)
     )
@@ -34,7 +33,7 @@ def test_labels_depend_on_neither_order_nor_batches(batches):
 
 
 def test_copies_of_one_row_spread_like_independent_rows():
-    block = CopyNumberer(0, keep_buckets=False).label(block_of(np.ones(50_000)))
+    (block,) = with_copies_numbered([block_of(np.ones(50_000))], 0, keep_buckets=False)
     assert 0.001 < stats.chisquare(np.bincount(block.bucket, minlength=N_BUCKETS)).pvalue < 0.999
     assert stats.chi2_contingency(np.histogram2d(block.bucket, block.shard_key, 8)[0]).pvalue > 0.001
 
@@ -44,7 +43,7 @@ def test_the_rows_of_a_unit_share_a_bucket_that_the_seed_moves():
     one, other = (labelled_by_id(block_of(np.arange(len(ids)) % 3), ids, seed) for seed in (0, 1))
     assert not np.ptp(one.bucket.reshape(-1, 4), axis=1).any()
     assert np.mean(one.bucket == other.bucket) < 0.01
-    assert np.array_equal(CopyNumberer(0, keep_buckets=True).label(one).bucket, one.bucket)
+    assert np.array_equal(next(with_copies_numbered([one], 0, keep_buckets=True)).bucket, one.bucket)
 
 
 @given(st.sets(st.integers(0, N_BAGS - 1), min_size=1), st.integers(0, N_BAGS))

@@ -19,7 +19,6 @@ from spark_uplift import (
     rank_features,
     train_test_split,
 )
-from spark_uplift.evaluation import sampling
 
 N = 4000
 
@@ -119,8 +118,7 @@ def test_a_segment_holds_the_rows_that_its_rule_names(trial, feature, rules):
     assert segments["rule"].tolist() == rules and segments["predicted"].tolist() == [1, 0]
 
 
-def test_a_flat_score_has_no_segments_when_copies_are_merged(trial, monkeypatch):
-    monkeypatch.setattr(sampling, "SAMPLE_ROWS", 1000)
+def test_a_flat_score_has_no_segments(trial):
     df = trial.withColumns({"f": F.floor(F.col("x") * 4), "uplift": F.lit(0.1)})
     result = evaluate(df, feature_cols=["f"])
     assert result.segments is None and "the same score" in result.verdict
@@ -184,9 +182,9 @@ def test_an_error_in_scoring_comes_as_a_sentence(trial):
         lambda df: rank_features(df, ["x"]),
     ],
 )
-def test_a_pandas_frame_is_refused(call):
-    with pytest.raises(InputError, match="takes a Spark DataFrame"):
-        call(pd.DataFrame({"x": [1]}))
+def test_what_is_no_table_is_refused(call):
+    with pytest.raises(InputError, match="is not a table"):
+        call(np.zeros((3, 2)))
 
 
 @pytest.mark.parametrize(

@@ -16,13 +16,13 @@ import support
 from drawn_models import drawn_model
 from postgres_server import PASSWORD
 from psycopg import sql as composed
+from spark_uplift.spark.scoring import transform
 from sqlglot import exp
 
 from spark_uplift import InputError, UpliftTree
 from spark_uplift.bins.features import Binner, Feature, InputColumn
 from spark_uplift.cli.main import main
 from spark_uplift.models.sql.dialects import DIALECTS
-from spark_uplift.spark.scoring import transform
 
 LEVELS = (
     "O'Brien",

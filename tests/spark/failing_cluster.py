@@ -12,13 +12,13 @@ from pyspark.sql import SparkSession
 
 from spark_uplift import UpliftForest, datasets
 from spark_uplift.models.archive import to_bytes
-from spark_uplift.tables.spark.cluster import ClusterSource
+from spark_uplift.tables.spark.cluster import ClusterSnapshot
 
 spark = (
     SparkSession.builder.master("local-cluster[2,1,1024]").config("spark.ui.enabled", "false").getOrCreate()
 )
 df = datasets.nie_wager(spark, 20_000, setup="D", partitions=3)
-aggregate, killed = ClusterSource.aggregate, {}
+aggregate, killed = ClusterSnapshot.aggregate, {}
 
 
 def own_processes(mark):
@@ -57,7 +57,7 @@ def digest(execution, harm=None):
             killed[harm.__name__] = harm(source)
         return aggregate(source, jobs, step)
 
-    ClusterSource.aggregate = harmful
+    ClusterSnapshot.aggregate = harmful
     forest = UpliftForest(feature_cols=["x1", "x2", "x3"], num_trees=4, max_depth=3, execution=execution)
     return hashlib.sha256(to_bytes(forest.fit(df).local)).hexdigest()
 

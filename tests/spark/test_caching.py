@@ -6,12 +6,10 @@ from contextlib import contextmanager
 import pytest
 
 from spark_uplift import InputError, UpliftTree, datasets, evaluate
-from spark_uplift.evaluation import snapshot
 from spark_uplift.models.archive import to_bytes
-from spark_uplift.spark.session import plain_errors
 from spark_uplift.tables.spark import cache as caching
 from spark_uplift.tables.spark import cluster, folders
-from spark_uplift.tables.spark.messages import SCHEMA, collected, from_batches, to_batches
+from spark_uplift.tables.spark.messages import SCHEMA, collected, from_batches, plain_errors, to_batches
 
 TREE = {"feature_cols": ["x1", "x2"], "max_depth": 2, "prune": False}
 
@@ -45,12 +43,12 @@ def conf(spark, key, value):
         spark.conf.unset(key)
 
 
-def test_training_and_evaluation_give_the_same_results(df, scratch, monkeypatch):
+def test_training_and_evaluation_give_the_same_results(df, scratch, on_the_cluster):
     on_driver = UpliftTree(execution="driver", **TREE).fit(df)
     assert to_bytes(UpliftTree(execution="cluster", **TREE).fit(df).local) == to_bytes(on_driver.local)
     scored = on_driver.transform(df)
     expected = evaluate(scored).qini
-    monkeypatch.setattr(snapshot, "LOCAL_ROWS", 0)
+    on_the_cluster()
     assert evaluate(scored).qini == pytest.approx(expected, rel=1e-3)
     assert not list(scratch.iterdir())
 
@@ -79,7 +77,7 @@ def test_an_interrupted_fit_leaves_nothing(df, scratch, monkeypatch):
         assert list(scratch.rglob("*.parquet"))
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(cluster.ClusterSource, "aggregate", interrupt)
+    monkeypatch.setattr(cluster.ClusterSnapshot, "aggregate", interrupt)
     with pytest.raises(KeyboardInterrupt):
         UpliftTree(execution="cluster", adjust=False, **TREE).fit(df)
     assert not list(scratch.iterdir())

@@ -7,8 +7,8 @@ import pytest
 from pyspark.sql import functions as F
 
 from spark_uplift import InputError, UpliftBoosting, UpliftForest, UpliftTree, datasets, load
+from spark_uplift.experiment import sample
 from spark_uplift.models.archive import to_bytes
-from spark_uplift.spark import sampling, session
 from spark_uplift.tables.spark import cluster
 from spark_uplift.tables.spark.messages import spread_keys
 from spark_uplift.trees import grower as growing
@@ -36,13 +36,13 @@ def fitted(estimator, df, **options):
 @pytest.fixture
 def caches(monkeypatch):
     """The frames that fits have cached."""
-    made, cache = [], session.cache
+    made, cache = [], cluster.cache
 
     def recording(*arguments):
         made.append(cache(*arguments))
         return made[-1]
 
-    monkeypatch.setattr(session, "cache", recording)
+    monkeypatch.setattr(cluster, "cache", recording)
     return made
 
 
@@ -55,8 +55,9 @@ def caches(monkeypatch):
         (UpliftBoosting, {"num_trees": 8, "id_col": "id"}),
     ],
 )
-def test_order_partitions_and_execution_change_no_bit(spark, rows, estimator, options):
+def test_order_partitions_execution_and_engine_change_no_bit(spark, rows, estimator, options):
     on_driver = fitted(estimator, frame_of(spark, rows, 1), execution="driver", **options)
+    assert fitted(estimator, rows, **options) == on_driver
     assert fitted(estimator, frame_of(spark, rows, 7, seed=1), execution="cluster", **options) == on_driver
 
 
@@ -71,14 +72,15 @@ def test_merging_on_executors_and_gathering_change_no_bit(spark, rows, monkeypat
 
 @pytest.mark.parametrize("id_col", ["id", None])
 def test_a_sampled_table_gives_one_model(spark, rows, monkeypatch, id_col):
-    monkeypatch.setattr(sampling, "_ROWS", 1000)
-    monkeypatch.setattr(sampling, "_FEWEST_ROWS", 1000)
+    monkeypatch.setattr(sample, "_ROWS", 1000)
+    monkeypatch.setattr(sample, "_FEWEST_ROWS", 1000)
     options = {"max_depth": 2, "adjust": False, "prune": False, "honest": False, "id_col": id_col}
     model = UpliftTree(feature_cols=FEATURES, execution="cluster", **options).fit(frame_of(spark, rows, 5))
     assert fitted(UpliftTree, frame_of(spark, rows, 1, seed=2), execution="driver", **options) == to_bytes(
         model.local
     )
-    # Training saw the squeezed values and scoring sees the real ones: every row must land in the same leaf.
+    assert fitted(UpliftTree, rows, **options) == to_bytes(model.local)
+    # Training saw the rounded values and scoring sees the real ones: every row must land in the same leaf.
     scored = rows.join(model.predict(rows))
     means = scored.groupby(["leaf", "treatment"]).outcome.mean().unstack()
     assert model.segments().rows.tolist() == scored.groupby("leaf").size().tolist()
@@ -86,13 +88,14 @@ def test_a_sampled_table_gives_one_model(spark, rows, monkeypatch, id_col):
 
 
 def test_a_large_table_of_few_distinct_rows_keeps_its_levels(spark, monkeypatch):
-    monkeypatch.setattr(sampling, "_ROWS", 500)
-    monkeypatch.setattr(sampling, "_FEWEST_ROWS", 500)
+    monkeypatch.setattr(sample, "_ROWS", 500)
+    monkeypatch.setattr(sample, "_FEWEST_ROWS", 500)
     df = spark.range(24_000).selectExpr(
         "string(id % 3) AS kind", "id % 2 AS treatment", "int(id % 6 = 1 OR id % 5 = 0) AS outcome"
     )
     model = UpliftTree(feature_cols=["kind"], execution="cluster").fit(df)
     assert fitted(UpliftTree, df, feature_cols=["kind"], execution="driver") == to_bytes(model.local)
+    assert fitted(UpliftTree, df.toPandas(), feature_cols=["kind"]) == to_bytes(model.local)
     segments = model.segments()
     assert segments.uplift.max() == pytest.approx(0.8, abs=0.04)
     assert segments.uplift.min() == pytest.approx(0, abs=0.04)
@@ -146,7 +149,7 @@ def test_caches_are_released_after_success_and_after_an_interrupt(spark, rows, c
         assert caches[-1].frame.storageLevel.useMemory
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(cluster.ClusterSource, "aggregate", interrupt)
+    monkeypatch.setattr(cluster.ClusterSnapshot, "aggregate", interrupt)
     with pytest.raises(KeyboardInterrupt):
         fitted(UpliftTree, df, adjust=False, **options)
     assert len(caches) == 3
@@ -155,13 +158,13 @@ def test_caches_are_released_after_success_and_after_an_interrupt(spark, rows, c
 
 def test_dropping_the_cache_in_the_middle_changes_no_bit(spark, rows, monkeypatch):
     df, options = frame_of(spark, rows, 2), {"max_depth": 2, "adjust": False, "prune": False}
-    expected, aggregate = fitted(UpliftTree, df, **options), cluster.ClusterSource.aggregate
+    expected, aggregate = fitted(UpliftTree, df, **options), cluster.ClusterSnapshot.aggregate
 
     def forgetful(source, jobs, step):
         source.frame.unpersist(blocking=True)
         return aggregate(source, jobs, step)
 
-    monkeypatch.setattr(cluster.ClusterSource, "aggregate", forgetful)
+    monkeypatch.setattr(cluster.ClusterSnapshot, "aggregate", forgetful)
     assert fitted(UpliftTree, df, execution="cluster", **options) == expected
 
 
@@ -169,7 +172,7 @@ def test_a_source_that_changes_is_refused(spark, rows, monkeypatch):
     noise = F.udf(lambda: __import__("random").random(), "double").asNondeterministic()
     df, aggregate = (
         frame_of(spark, rows.head(500), 2).withColumn("x1", noise()),
-        cluster.ClusterSource.aggregate,
+        cluster.ClusterSnapshot.aggregate,
     )
 
     def forgetful(source, jobs, step):
@@ -177,7 +180,7 @@ def test_a_source_that_changes_is_refused(spark, rows, monkeypatch):
         source._cached.frame = source.frame.select("*")
         return aggregate(source, jobs, step)
 
-    monkeypatch.setattr(cluster.ClusterSource, "aggregate", forgetful)
+    monkeypatch.setattr(cluster.ClusterSnapshot, "aggregate", forgetful)
     with pytest.raises(InputError, match="changed while it was being read"):
         fitted(UpliftTree, df, execution="cluster", adjust=False)
 
@@ -190,5 +193,5 @@ def test_two_fits_at_once_do_not_disturb_each_other(spark, rows):
 
 
 def test_spread_keys_reach_every_partition(spark):
-    keys = spark.createDataFrame([(key,) for key in spread_keys(13)], "key int")
+    keys = spark.createDataFrame([(key,) for key in spread_keys(spark, 13)], "key int")
     assert sorted(row[0] for row in keys.selectExpr("pmod(hash(key), 13)").collect()) == list(range(13))

@@ -9,7 +9,6 @@ from sklift.metrics import qini_auc_score, uplift_auc_score
 
 from spark_uplift import InputError, UpliftEvaluator, UpliftTree, allocate, check_experiment, evaluate
 from spark_uplift.datasets import local
-from spark_uplift.evaluation import sampling, snapshot
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
 FEATURES = [f"x{i}" for i in range(1, 6)]
@@ -45,9 +44,9 @@ def campaign():
     )
 
 
-def test_segments_profit_and_a_rival(saved, campaign):
+def test_segments_profit_and_a_rival(campaign):
     options = {"feature_cols": ["a.region", "joined"], "compare_col": "noise", "value": 2, "cost": 1}
-    result = evaluate(saved(campaign), "ARM", "sales", "none", **options)
+    result = evaluate(campaign, "ARM", "sales", "none", **options)
     assert result.beats_random and result.experiment.balanced and not result.experiment.adjusted
     assert result.comparison.at["qini", "lower"] > 0
     best, worst = result.segments.iloc[0], result.segments.iloc[-1]
@@ -93,35 +92,32 @@ def test_a_models_weights_and_propensities_carry_over_to_its_evaluation(saved):
     assert {row.action for row in cautious.collect()} <= {"0", "1"}
 
 
-def test_the_cluster_gives_the_drivers_figures(saved, campaign, monkeypatch):
+def test_the_cluster_gives_the_figures_of_one_process(saved, campaign, on_the_cluster):
     df = saved(campaign.assign(uplift=campaign["uplift"] + campaign["noise"].round(1)))
     options = {"control": "none", "feature_cols": ["a.region"], "id_col": "person"}
-    on_driver = evaluate(df, "arm", "sales", **options)
-    for name, value in {"LOCAL_ROWS": 0, "_DIRECT_TASKS": 1, "_MERGERS": 2}.items():
-        monkeypatch.setattr(snapshot, name, value)
-    monkeypatch.setattr(sampling, "SAMPLE_ROWS", 2000)
+    on_driver = evaluate(df.toPandas(), "arm", "sales", **options)
+    on_the_cluster()
     on_cluster = evaluate(df.repartition(3), "arm", "sales", **options)
     for table in ("metrics", "curve", "deciles", "policies"):
         pd.testing.assert_frame_equal(getattr(on_cluster, table), getattr(on_driver, table), atol=1e-7)
     assert set(on_cluster.segments["rule"]) == set(on_driver.segments["rule"])
 
 
-def test_hillstrom_matches_scikit_uplift_and_its_other_outcomes_raise_no_doubt(spark, real_data):
+def test_hillstrom_matches_scikit_uplift_and_its_other_outcomes_raise_no_doubt(real_data):
     path = str(real_data / "hillstrom.csv")
     rows = pd.read_csv(path).query("segment != 'Mens E-Mail'")
-    df = spark.read.csv(path, header=True, inferSchema=True).filter("segment != 'Mens E-Mail'")
     treated, results = (rows["segment"] != "No E-Mail").astype(int), {}
-    for score, ordered in (("womens", df.orderBy("visit", "segment")), ("history", df)):
+    for score, ordered in (("womens", rows.sort_values(["visit", "segment"])), ("history", rows)):
         result = results[score] = evaluate(ordered, "segment", "visit", "No E-Mail", score)
         assert result.qini == pytest.approx(qini_auc_score(rows["visit"], rows[score], treated), abs=1e-9)
         assert result.auuc == pytest.approx(uplift_auc_score(rows["visit"], rows[score], treated), abs=1e-9)
     assert results["womens"].beats_random
 
 
-def test_confounding_gives_no_confident_wrong_verdict(saved):
+def test_confounding_gives_no_confident_wrong_verdict():
     """In this design everybody has the same effect, and x2 + x3 sets the chance of treatment."""
     rows = local("nie_wager", 12_000, setup="C")
-    df = saved(rows.assign(uplift=-rows["x2"] - rows["x3"], unrelated=-rows["x1"]))
+    df = rows.assign(uplift=-rows["x2"] - rows["x3"], unrelated=-rows["x1"])
     for score, sign in (("uplift", "the score predicts the arm"), ("unrelated", "the arms differ in")):
         assert evaluate(df, score_col=score, adjust=False).beats_random
         bare = evaluate(df, score_col=score)
@@ -129,7 +125,7 @@ def test_confounding_gives_no_confident_wrong_verdict(saved):
     adjusted = evaluate(df, feature_cols=FEATURES)
     assert adjusted.experiment.adjusted and not adjusted.beats_random
     assert adjusted.experiment.arms.at["1", "effect"] == pytest.approx(1, abs=0.12)
-    flat = df.withColumn("chance", F.lit(0.5))
+    flat = df.assign(chance=0.5)
     assert "even when weighted by 'chance'" in evaluate(flat, propensity_col="chance").verdict
 
 

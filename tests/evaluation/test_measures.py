@@ -8,8 +8,10 @@ from scipy import stats
 from sklearn.metrics import roc_auc_score
 from sklift.metrics import qini_auc_score, uplift_at_k, uplift_auc_score
 
+from spark_uplift.bins.blocks import Block
 from spark_uplift.evaluation.delta_method import Confidence
-from spark_uplift.evaluation.score_bins import BIN_SHARE, census, fine_bins, rank_keys, scores_of
+from spark_uplift.evaluation.score_bins import BIN_SHARE, census, fine_bins
+from spark_uplift.numerics.rank_keys import rank_keys, scores_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
 
@@ -183,14 +185,15 @@ def awkward_scores(n):
 
 
 @pytest.mark.parametrize("kind", ["smooth", "narrow with outliers", "heavy ties"])
-def test_pooling_on_the_cluster_stays_within_its_bound(kind):
+def test_pooling_a_large_table_stays_within_its_bound(kind, monkeypatch):
     scores, x = awkward_scores(150_000)
     rng = np.random.default_rng(0)
     arm = rng.random(len(x)) < 0.85
     y = rng.random(len(x)) < 0.1 + 0.2 * x * arm
-    keys = {"key": rank_keys(scores[kind])}
-    bins = fine_bins(as_rows(keys, 3), "key", census(keys, "key"))
-    assert (np.bincount(bins.index(keys["key"])) == bins.rows).all()
+    monkeypatch.setattr("spark_uplift.evaluation.score_bins.EXACT_ROWS", 0)
+    rows = Block.unlabelled(arm, y, extra={"key": rank_keys(scores[kind])})
+    bins = fine_bins(as_rows(rows, 3), "key", census(rows, "key"))
+    assert (np.bincount(bins.index(rows.extra["key"])) == bins.rows).all()
     assert bins.pooled.any() and bins.rows[bins.pooled].max() <= BIN_SHARE * len(x)
 
     exact, pooled, other = (measured(scores[kind], arm, y, n_blocks) for n_blocks in (None, 3, 4))

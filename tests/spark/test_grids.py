@@ -5,23 +5,23 @@ import numpy as np
 import pytest
 
 from spark_uplift.bins.intake import Intake
-from spark_uplift.settings import TreeSettings
-from spark_uplift.spark.loading import scan
-from spark_uplift.spark.sampling import sample_rows
-from spark_uplift.spark.squeezing import Squeezer
-from spark_uplift.tables.spark.messages import collected
+from spark_uplift.experiment.sample import Sample
+from spark_uplift.experiment.scan import scan
+from spark_uplift.settings import Roles
+from spark_uplift.tables.expressions import Flag
+from spark_uplift.tables.frames import as_table
 
 
-def squeezed(df, features):
-    settings = TreeSettings(feature_cols=features, id_col="id", control=0)
-    scanned = scan(df, settings)
-    rows = df.select(*(values.alias(name) for name, values in scanned.plain.items()))
-    table = sample_rows(rows, scanned.facts.n_rows, len(features)).table
-    intake, _ = Intake.learn(scanned.facts, scanned.columns, table.slice(0, 1500), settings, False)
-    return intake, table, *Squeezer.of(rows, intake, table.slice(0, 1500))
+def on_grids(table, features):
+    """An intake that learned from some of the rows, all the rows, and the reads that it would use."""
+    facts = scan(table, Roles(feature_cols=features, id_col="id", control=0))
+    rows, ones = table.collect(facts.reads), np.ones(min(facts.n_rows, 1500), int)
+    intake, _ = Intake.learn(facts, Sample(rows[:1500], ones, ones), 255, 0)
+    grids = {f"c{position}": grid for position, (grid, _) in intake.grids.items()}
+    return intake, rows, facts.reads | grids | {"outcome": Flag(facts.reads["outcome"])}
 
 
-def test_squeezed_rows_fall_in_the_bins_of_the_real_ones(spark):
+def test_rows_rounded_to_a_grid_fall_in_the_bins_of_the_real_ones(spark):
     uniform = "pmod(xxhash64(id, {}), 100000) / 1e5"
     odd = "NULL, double('nan'), double('inf'), double('-inf')"
     columns = {
@@ -37,13 +37,13 @@ def test_squeezed_rows_fall_in_the_bins_of_the_real_ones(spark):
         "id % 5 = 0 AS outcome",
         *(f"{sql} AS {name}" for name, sql in columns.items()),
     )
-    intake, table, squeezer, sent = squeezed(df, list(columns))
-    assert squeezer.kept == ["id"]
-    (restored,) = collected(sent, lambda batches: [squeezer.restore(list(batches))])
-    assert np.array_equal(
-        intake.block(restored).content_hashes(),
-        next(intake.blocks(table.combine_chunks().to_batches())).content_hashes(),
-    )
+    intake, rows, reads = on_grids(as_table(df), list(columns))
+    assert len(intake.grids) == len(columns)
+    for table in map(as_table, (df, df.toPandas().astype({"whole": "Int64"}))):
+        codes = table.collect(reads)
+        block = intake.block(None, dict(zip(codes.column_names, codes.columns, strict=True)))
+        assert np.array_equal(block.bins, intake.binner.bin(rows.columns[: len(columns)]))
+        assert np.array_equal(block.outcome, rows["outcome"]) and np.array_equal(block.arm, rows["arm"])
 
 
 @pytest.mark.skipif(
@@ -57,6 +57,6 @@ def test_the_generated_java_stays_small_enough_to_be_compiled(spark, tmp_path, c
     spark.range(500).selectExpr(
         "id", f"id % {n_arms} AS treatment", "id % 7 = 0 AS outcome", *values
     ).write.parquet(path)
-    *_, sent = squeezed(spark.read.parquet(path), features)
-    sent.explain("codegen")
+    table = as_table(spark.read.parquet(path))
+    table._sent(on_grids(table, features)[2])[1].explain("codegen")
     assert max(map(int, re.findall(r"maxMethodCodeSize:(\d+)", capsys.readouterr().out))) < 8000

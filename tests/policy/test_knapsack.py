@@ -5,17 +5,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.optimize import linprog
 
-from spark_uplift.policy.knapsack import Purse, choose_arms, find_cutoff, list_steps
+from spark_uplift.policy.knapsack import Budget, Options, choose_arms, find_cutoff, list_steps
 
 
 def allocated(nets, costs, budget, ids=None, n_blocks=None):
     """Each row's arm, and the total net gain and spend. `nets` and `costs` are (rows, treatments)."""
     nets, costs = np.broadcast_arrays(np.asarray(nets, float), np.asarray(costs, float))
-    block = {"tie": np.arange(len(nets)) if ids is None else np.asarray(ids)}
-    for arm in range(nets.shape[1]):
-        block |= {f"net{arm + 1}": nets[:, arm], f"cost{arm + 1}": costs[:, arm]}
-    purse = Purse(budget, nets.shape[1])
-    arms = choose_arms(block, purse, find_cutoff(as_rows(list_steps(block, purse), n_blocks), purse))
+    options = Options(nets.T, costs.T, np.arange(len(nets)) if ids is None else np.asarray(ids))
+    cutoff = find_cutoff(as_rows(list_steps(options, Budget(budget)), n_blocks), Budget(budget))
+    arms = choose_arms(options, Budget(budget), cutoff, np.inf)
     rows = np.flatnonzero(arms)
     return arms, nets[rows, arms[rows] - 1].sum(), costs[rows, arms[rows] - 1].sum()
 

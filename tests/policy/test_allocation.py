@@ -1,8 +1,8 @@
+import pandas as pd
 import pytest
 from pyspark.sql import functions as F
 
-from spark_uplift import InputError, allocate
-from spark_uplift.evaluation import snapshot
+from spark_uplift import InputError, allocate, evaluate
 
 
 @pytest.fixture(scope="module")
@@ -31,17 +31,17 @@ def test_without_a_budget_each_row_gets_its_best_net_arm(scored):
     assert ids_by_action(audience) == {arm: list(ids) for arm, ids in expected.items()}
 
 
-def test_the_cluster_and_the_driver_choose_one_audience_that_outlives_the_cache(scored, monkeypatch):
+def test_the_cluster_and_the_driver_choose_one_audience_that_outlives_the_cache(scored, on_the_cluster):
     options = {"cost": {"mail": 0.5, "call": 1.5}, "value": 10, "budget": 100, "id_col": "id"}
     on_driver = ids_by_action(allocate(scored, **options))
     assert 99 < 0.5 * len(on_driver["mail"]) + 1.5 * len(on_driver["call"]) <= 100
     assert min(on_driver["call"]) > max(on_driver["mail"]) > max(on_driver["none"])
-    monkeypatch.setattr(snapshot, "LOCAL_ROWS", 0)
+    on_the_cluster()
     audience = allocate(scored.repartition(3), **options)
     assert ids_by_action(audience) == on_driver
 
 
-def test_one_treatment_in_sql_chooses_as_several_do_in_python(spark):
+def test_a_treatment_that_never_pays_changes_nothing(spark):
     rows = spark.range(500).selectExpr(
         "id - 9 AS id", "id % 7 / 10 AS s", "id % 3 * 0.1 AS price", "-1 AS never"
     )
@@ -89,3 +89,27 @@ def test_identical_rows_with_no_id_still_fill_the_budget(spark):
 def test_bad_input_is_named(scored, change, options, message):
     with pytest.raises(InputError, match=message):
         allocate(scored.withColumn(change[0], F.expr(change[1])) if change else scored, **options)
+
+
+@pytest.mark.parametrize("as_text", [False, True])
+def test_an_uplift_that_was_edited_is_refused_until_one_of_the_two_is_chosen(as_text):
+    effects = [{"mail": 0.1 * i, "call": 0.3} for i in range(40)]
+    scored = pd.DataFrame({"arm_uplift": effects, "uplift": [max(own.values()) for own in effects]})
+    scored = scored.assign(treatment=["none", "mail", "call", "none"] * 10, outcome=range(40))
+    scored = scored.assign(arm_uplift=[str(own).replace("'", '"') for own in effects]) if as_text else scored
+    expected = allocate(scored.astype({"uplift": "float32"}), 0.35).action
+    assert expected.tolist() == ["control"] * 4 + ["mail"] * 36
+    edited = scored.assign(uplift=scored.uplift.where(scored.index > 6, 0))
+    for call in (
+        lambda df: allocate(df, 0.35),
+        lambda df: allocate(df, 0.35, budget=2),
+        lambda df: evaluate(df, control="none"),
+    ):
+        with pytest.raises(
+            InputError, match=r"not the greatest effect in 'arm_uplift' in 7 of 40 rows.*score_col"
+        ):
+            call(edited)
+    assert allocate(edited, 0.35, score_col="arm_uplift").action.equals(expected)
+    assert (
+        evaluate(edited, control="none", score_col="arm_uplift").qini == evaluate(scored, control="none").qini
+    )

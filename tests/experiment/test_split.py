@@ -1,3 +1,5 @@
+import numpy as np
+import pandas as pd
 import pytest
 from pyspark.sql import functions as F
 
@@ -47,3 +49,18 @@ def test_bad_input_is_named(spark):
         train_test_split(rows, 30)
     with pytest.raises(InputError, match="'person' is null in 1 of 10 rows"):
         train_test_split(rows, 0.3, "person")
+
+
+@pytest.mark.parametrize(
+    ("id_col", "seed", "held_out"),
+    [
+        ("number", 0, [0, 3, 5, 38]),
+        ("number", 7, [3, 6, 7, 8, 12, 18, 19, 20, 23, 25, 29, 36, 37, 38]),
+        ("text", 0, [3, 8, 9, 14, 17, 19, 20, 22, 23, 25, 26, 27, 29, 32, 34, 36, 39]),
+        (None, 7, [5, 8, 12, 13, 18, 20, 27, 34, 37]),
+    ],
+)
+def test_the_rows_held_out_are_those_that_the_first_release_held_out_in_spark(id_col, seed, held_out):
+    number = np.arange(40)
+    rows = pd.DataFrame({"number": number, "text": [f"customer-{i}" for i in number], "x": number % 4 * 1.5})
+    assert train_test_split(rows, 0.3, id_col, seed)[1].number.tolist() == held_out
