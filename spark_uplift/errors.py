@@ -1,5 +1,6 @@
 """The error that bad input raises, and the wording that its messages share."""
 
+import re
 from collections.abc import Iterable
 from difflib import get_close_matches
 
@@ -8,6 +9,16 @@ SOURCE_CHANGED = (
     "The input changed while it was being read: its source is not deterministic, or was written to meanwhile. "
     "Write it to a table or to Parquet first, and use that copy."
 )
+
+# When a process dies, the last thing that Spark reports is a broken connection to it.
+_DEATHS = {
+    r"Python worker (?:exited unexpectedly|failed to connect back|process terminated)": (
+        "A Python worker was killed or crashed, most often for lack of memory. Raise "
+        "spark.executor.memoryOverhead, or run fewer tasks at once"
+    ),
+    r"java\.lang\.OutOfMemoryError": "Spark ran out of memory. Raise spark.driver.memory or spark.executor.memory",
+    r"ExecutorLostFailure": "Spark lost an executor too often, most often for lack of memory. See its log",
+}
 
 
 class InputError(ValueError):
@@ -51,3 +62,17 @@ def refuse_taken(columns: Iterable[str], added: Iterable[str]) -> None:
     for name in columns:
         if name.casefold() in taken:
             raise InputError(f"The input already has a column {name!r}. Drop or rename it first.")
+
+
+def cause_of(error: BaseException | str) -> str:
+    """What Spark, the JVM or a worker said, without the stack traces and query plans around it."""
+    text = str(error)
+    for pattern, sentence in _DEATHS.items():
+        if re.search(pattern, text):
+            return sentence
+    for pattern in (r"^Caused by: (.+)", r"^[\w.]+(?:Error|Exception): (.+)", r"^: (.+)"):
+        if causes := re.findall(pattern, text, re.MULTILINE):
+            text = causes[-1]
+            break
+    first_line = text.strip().partition("\n")[0] or type(error).__name__
+    return re.sub(r"^(?:[a-z]\w*\.)+\w+Exception: | SQLSTATE: .*", "", first_line)

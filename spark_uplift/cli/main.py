@@ -2,6 +2,8 @@
 
 import io
 import json
+import os
+import re
 import signal
 import sys
 import threading
@@ -17,10 +19,11 @@ from typing import Any
 from spark_uplift import __version__
 from spark_uplift.cli.arguments import read_arguments
 from spark_uplift.cli.commands import COMMANDS, load_command
-from spark_uplift.cli.local_files import check_summary, replace_text
-from spark_uplift.cli.messages import cause_of, for_the_shell, note, notes, without_secrets
+from spark_uplift.cli.locations import summary_file
+from spark_uplift.cli.messages import for_the_shell, note, notes, without_secrets
 from spark_uplift.cli.session import SetupError, stop_spark
-from spark_uplift.errors import InputError
+from spark_uplift.errors import InputError, cause_of
+from spark_uplift.tables.stores.documents import Document
 
 EXIT_CODES = {"ok": 0, "failed": 1, "bad_input": 2, "not_set_up": 3, "interrupted": 130}
 
@@ -48,8 +51,15 @@ def main(argv: list[str] | None = None) -> int:
         "seconds": round(time.perf_counter() - start, 2),
         "version": __version__,
     }
-    if args.summary:
-        _write_summary(args.summary, summary)
+    try:
+        if args.summary:
+            _write_summary(args.summary, summary)
+    except (OSError, InputError) as error:
+        if status == "ok":  # Or else the command's own error is the one sentence.
+            print(
+                f"Error: The command did its work, but its summary {str(error).rstrip('.')}.", file=sys.stderr
+            )
+            return EXIT_CODES["failed"]
     return EXIT_CODES[status]
 
 
@@ -65,7 +75,7 @@ def _run(command: str, words: list[str], args: Namespace) -> tuple[str, dict[str
         try:
             read_arguments(command, words, args)
         finally:
-            check_summary(args)
+            _begin_summary(command, args)
         stdout = sys.stderr if args.summary == "-" else sys.stdout
         with _interruptible(), _warnings_as_notes(args.verbose), redirect_stdout(stdout):
             return "ok", {"result": load_command(command).run(args)}
@@ -83,10 +93,13 @@ def _run(command: str, words: list[str], args: Namespace) -> tuple[str, dict[str
 def _explain(error: BaseException, args: Namespace) -> tuple[str, str]:
     if isinstance(error, KeyboardInterrupt):
         return "interrupted", "Interrupted."
-    if isinstance(error, InputError):
-        return "bad_input", for_the_shell(str(error), getattr(args, "where", None))
+    in_task = re.search(r"spark_uplift\.errors\.InputError: (.*)", str(error))  # A line of the JVM's trace.
+    if in_task or isinstance(error, InputError):
+        return "bad_input", for_the_shell(in_task[1] if in_task else str(error), getattr(args, "where", None))
     if isinstance(error, SetupError):
         return "not_set_up", str(error)
+    if isinstance(error, MemoryError):
+        return "failed", "This machine ran out of memory. Use fewer rows or features, or a cluster."
     return "failed", f"{cause_of(error).rstrip('.')}. Add --verbose for the whole trace."
 
 
@@ -114,6 +127,23 @@ def _warnings_as_notes(verbose: bool) -> Iterator[None]:
         yield
 
 
+def _begin_summary(command: str, args: Namespace) -> None:
+    """Whatever becomes of this run, an earlier one's success must not be taken for its own."""
+    if args.summary and args.summary != "-":
+        name = args.summary
+        try:
+            file = summary_file(args)
+        except InputError:
+            args.summary = None
+            raise
+        if file and os.path.isfile(file.place):
+            try:
+                _write_summary(name, {"command": command, "status": "running", "exit_code": None})
+            except OSError:
+                os.unlink(file.place)
+                raise
+
+
 def _write_summary(path: str, summary: dict[str, Any]) -> None:
     # Python writes NaN and Infinity, which are not JSON. The second pass makes them null.
     plain = json.loads(json.dumps(summary, default=str), parse_constant=lambda _: None)
@@ -121,4 +151,4 @@ def _write_summary(path: str, summary: dict[str, Any]) -> None:
     if path == "-":
         sys.stdout.write(text)
     else:
-        replace_text(path, text)
+        Document(path, "summary").write(text)

@@ -8,12 +8,16 @@ import sys
 from argparse import Namespace
 
 from spark_uplift.errors import InputError
+from spark_uplift.tables.stores.replacement import ADD_OVERWRITE
 
 # Each has one group: what comes before the secret.
 _IN_URL = re.compile(r"(://[^/:@\s;?]*:(?!\d+/)|jdbc:oracle:\w+:[^/@\s]+/)[^\s;?]+(?=@)")
 _IN_PAIR = re.compile(r"(?i)((?:password|passwd|pwd|token|secret) *= *)(?:\{[^}]*\}|[^&;\s'\"]+)")
 _SECRET_KEY = re.compile(r"(?i)(password|pwd|token|secret|secret\.key)$")
-_FILTER = re.compile(r"""df\.filter\(('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")\)(?=\.$)""")
+_FILTER = re.compile(
+    r"""(?:leave them out with df\.filter\(|keep only those where )('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")\)?(?=\.$)"""
+)
+_OVERWRITE = re.compile(rf"{re.escape(ADD_OVERWRITE)}|To replace it, pass overwrite=True\.")
 
 notes: list[str] = []  # Those of the current run, for its summary.
 
@@ -27,7 +31,11 @@ def note(sentence: str) -> None:
 def for_the_shell(sentence: str, where: str | None = None) -> str:
     """The library's mends, as the flag or the command that does the same."""
     so_far = f"({where}) AND " if where else ""
-    sentence = _FILTER.sub(lambda m: f"--where {shlex.quote(so_far + ast.literal_eval(m[1]))}", sentence)
+    sentence = _FILTER.sub(
+        lambda found: f"leave them out with --where {shlex.quote(so_far + ast.literal_eval(found[1]))}",
+        sentence,
+    )
+    sentence = _OVERWRITE.sub("Add --overwrite to replace it, or name another output.", sentence)
     return sentence.replace("with train_test_split.", "with spark-uplift split.")
 
 
@@ -56,14 +64,3 @@ def without_secrets(text: str, args: Namespace) -> str:
     for secret in sorted(filter(None, secrets), key=len, reverse=True):
         text = text.replace(secret, "***")
     return _IN_PAIR.sub(r"\1***", _IN_URL.sub(r"\1***", text))
-
-
-def cause_of(error: BaseException | str) -> str:
-    """What Spark, the JVM or a worker said, without the stack traces and query plans around it."""
-    text = str(error)
-    for pattern in (r"^Caused by: (.+)", r"^[\w.]+(?:Error|Exception): (.+)", r"^: (.+)"):
-        if causes := re.findall(pattern, text, re.MULTILINE):
-            text = causes[-1]
-            break
-    first_line = text.strip().partition("\n")[0] or type(error).__name__
-    return re.sub(r"^(?:[a-z]\w*\.)+\w+Exception: | SQLSTATE: .*", "", first_line)

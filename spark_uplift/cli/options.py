@@ -59,11 +59,11 @@ def values_of(args: Namespace, *names: str) -> dict[str, Any]:
     return {name: getattr(args, name) for name in names if name in args.given}
 
 
-def _table_options(side: str, spark_part: str) -> list[Option]:
+def _table_options(side: str, part: str) -> list[Option]:
     return [
         Option(side, str, "A path, table:NAME, or a jdbc: URL with the option dbtable.", required=True),
         Option(f"{side}_format", str, "For a path whose name does not tell.", choices=FORMATS),
-        Option(f"{side}_options", dict, f"Settings for Spark's {spark_part}, such as sep=';' or dbtable=t."),
+        Option(f"{side}_options", dict, f"Settings for the {part}, such as sep=';' or dbtable=t."),
         Option(f"{side}_password_env", str, "The variable that holds the JDBC password.", PASSWORD_ENV),
     ]
 
@@ -77,9 +77,16 @@ MEASURING = [
 _WHERE = Option("where", str, "Read only the rows that meet this Spark SQL condition. May be repeated.")
 INPUT = grouped("input", [*_table_options("input", "reader"), _WHERE])
 OUTPUT = grouped("output", [*_table_options("output", "writer"), OVERWRITE])
-SPARK = grouped(
-    "Spark",
+ENGINE = grouped(
+    "engine",
     [
+        Option(
+            "engine",
+            str,
+            "Local files run in this process, unless the options below, or a session around it, ask for Spark.",
+            "auto",
+            choices=("auto", "spark", "local"),
+        ),
         Option("master", str, "Where Spark runs: local[*] unless set. Under spark-submit, its own wins."),
         Option("jars", list, "JAR files for a local session, such as a JDBC driver."),
         Option("spark_conf", dict, "Spark settings, such as spark.driver.memory=8g."),

@@ -3,13 +3,12 @@
 from argparse import Namespace
 from typing import TYPE_CHECKING, Any
 
+from spark_uplift.cli.job import Job
 from spark_uplift.cli.options import Option, grouped
-from spark_uplift.cli.saved_models import open_model
-from spark_uplift.cli.session import start_spark
 from spark_uplift.errors import InputError
 
 if TYPE_CHECKING:
-    from pyspark.sql import DataFrame
+    from spark_uplift.tables.table import Table
 
 SCORES = [
     Option("model", str, "A folder that train wrote, to score the input with. Else it must hold scores."),
@@ -50,21 +49,20 @@ def prices_of(args: Namespace) -> dict[str, Any]:
     return {name: _amounts(name, getattr(args, name)) for name in given}
 
 
-def read_scored(args: Namespace, numeric: list[Any]) -> "DataFrame":
+def read_scored(job: Job, numeric: list[Any]) -> "Table":
     """The input, scored by `--model` if there is one. Names in `numeric` are read from text as numbers."""
-    spark = start_spark(args)
-    from spark_uplift.cli.tables import read_input
-
+    args = job.args
     amounts = [one for given in numeric for one in (given.values() if isinstance(given, dict) else [given])]
     kinds = {name: "measure" for name in amounts if isinstance(name, str)}
     if args.model is None:
-        return read_input(spark, args, kinds)
-    model = open_model(args, spark)
+        return job.read(kinds)
+    from spark_uplift.models.scoring import with_scores
+
+    model = job.model()
     # The score does not exist yet, and the columns that training used need their types as they were then.
     roles = {
         role: getattr(args, role) or model.training.settings[role]
         for role in ("treatment_col", "outcome_col")
         if role in args
     }
-    before_scoring = Namespace(**vars(args) | roles | {"score_col": None})
-    return model.transform(read_input(spark, before_scoring, kinds | model.column_kinds))
+    return with_scores(job.read(kinds | model.column_kinds, **roles, score_col=None), model)

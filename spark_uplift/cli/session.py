@@ -1,4 +1,4 @@
-"""Getting a Spark session: the one that is running, spark-submit's, or a quiet local one."""
+"""Choosing the engine, and getting a Spark session: the running one, spark-submit's, or a quiet local one."""
 
 import logging
 import os
@@ -8,15 +8,15 @@ import sys
 import tempfile
 import threading
 from argparse import Namespace
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from importlib.util import find_spec
 from itertools import accumulate, chain
 from typing import IO, TYPE_CHECKING
 
-from spark_uplift.cli.local_files import local_path
-from spark_uplift.cli.messages import cause_of
-from spark_uplift.errors import INSTALL_SPARK, InputError
+from spark_uplift.cli.options import flag_of
+from spark_uplift.errors import INSTALL_SPARK, InputError, cause_of
+from spark_uplift.tables.stores.filesystems import local_path
 
 if TYPE_CHECKING:
     from pyspark.sql import SparkSession
@@ -37,10 +37,29 @@ class SetupError(RuntimeError):
     """pyspark or Java is missing, or Spark does not start."""
 
 
-def start_spark(args: Namespace) -> "SparkSession":
-    """A session for a command that has the SPARK options."""
+def session_for(args: Namespace, need: Callable[[], str | None]) -> "SparkSession | None":
+    """None where the command runs in this process. `need` names the part of it that only Spark can do."""
+    if args.engine == "local":
+        if part := need():
+            raise InputError(f"Only Spark can handle {part}. Leave out --engine local.")
+        return None
+    asking = [flag_of(name) for name in ("master", "jars", "spark_conf") if getattr(args, name)]
+    asking += ["--execution cluster"] * (getattr(args, "execution", None) == "cluster")
+    asking += ["--engine spark"] * (args.engine == "spark")
+    reason = "its environment" if _is_within_spark() else asking[0] if asking else need()
+    return _start_spark(args, reason) if reason else None
+
+
+def _is_within_spark() -> bool:
+    if "SPARK_REMOTE" in os.environ or "PYSPARK_GATEWAY_PORT" in os.environ:
+        return True
+    sql = sys.modules.get("pyspark.sql")  # A process that has not imported it has no session.
+    return sql is not None and sql.SparkSession.getActiveSession() is not None
+
+
+def _start_spark(args: Namespace, reason: str) -> "SparkSession":
     if find_spec("pyspark") is None:
-        raise SetupError(f"This command needs pyspark. {INSTALL_SPARK}")
+        raise SetupError(f"This command needs pyspark, for {reason}. {INSTALL_SPARK}")
     from pyspark.sql import SparkSession
 
     if running := SparkSession.getActiveSession():
@@ -61,13 +80,8 @@ def start_spark(args: Namespace) -> "SparkSession":
     return spark
 
 
-def has_jvm(spark: "SparkSession") -> bool:
-    """False under Spark Connect, which gives no way to rename a file or to hold a transaction."""
-    return hasattr(spark, "_jvm")
-
-
 def stop_spark() -> None:
-    """Stop a session that `start_spark` started, and no other."""
+    """Stop a session that `session_for` started, and no other."""
     while _started:
         with suppress(Exception):  # The JVM may have died, and the command's own error says more.
             _started.pop().stop()
@@ -80,7 +94,9 @@ def _session(conf: dict[str, str]) -> "SparkSession":
 
 
 def _uses_catalog(args: Namespace) -> bool:
-    return any(str(getattr(args, side, "")).startswith("table:") for side in ("input", "output"))
+    return any(
+        str(getattr(args, side, "")).startswith("table:") for side in ("input", "output", "test_output")
+    )
 
 
 def _submitted_session(args: Namespace) -> "SparkSession":

@@ -24,6 +24,7 @@ Recipe = Callable[[Draws], Columns]
 
 # Passed in place of a session, it asks for a pandas frame.
 IN_PROCESS: Any = object()
+STREAMED: Any = object()  # This asks for a Table in this process, whose rows are made as they are read.
 
 _PARTITION_ROWS = 1_000_000
 MAX_ROWS = 10**13
@@ -86,9 +87,22 @@ def _pandas_table(recipe: Recipe, seed: int, n: int, empty: Columns) -> pd.DataF
     return pd.DataFrame(table)
 
 
+def _streamed_table(recipe: Recipe, seed: int, n: int, empty: Columns) -> Any:
+    from spark_uplift.numerics.threads import in_parallel
+    from spark_uplift.tables.arrow.table import ArrowTable
+
+    def batch(names: list[str], start: int) -> pa.RecordBatch:
+        rows = _rows(recipe, seed, np.arange(start, min(start + _ROWS_PER_BATCH, n), dtype=np.int64))
+        return pa.RecordBatch.from_pydict({name: rows[name] for name in names})
+
+    return ArrowTable.of_batches(
+        pa.table(empty).schema, lambda names: in_parallel(partial(batch, names), range(0, n, _ROWS_PER_BATCH))
+    )
+
+
 def generate(spark: SparkSession, n: int, recipe: Recipe, seed: int, partitions: int | None) -> Any:
     """The rows with ids 0 to n - 1."""
-    if spark is not IN_PROCESS and not hasattr(spark, "range"):
+    if spark is not IN_PROCESS and spark is not STREAMED and not hasattr(spark, "range"):
         raise InputError(
             f"The first argument must be a SparkSession, not {type(spark).__name__}. "
             "For a pandas frame, call spark_uplift.datasets.local(name, n)."
@@ -99,6 +113,8 @@ def generate(spark: SparkSession, n: int, recipe: Recipe, seed: int, partitions:
     empty = _rows(recipe, seed, np.arange(0, dtype=np.int64))
     if spark is IN_PROCESS:
         return _pandas_table(recipe, seed, n, empty)
+    if spark is STREAMED:
+        return _streamed_table(recipe, seed, n, empty)
     schema = ", ".join(f"{name} {_SQL_TYPES[column.dtype.name]}" for name, column in empty.items())
     if partitions is None and n > _PARTITION_ROWS * 4:  # So that a written table has files of a usual size.
         partitions = 1 << ((n - 1) // _PARTITION_ROWS).bit_length()

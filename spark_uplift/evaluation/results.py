@@ -2,7 +2,6 @@
 
 import os
 from dataclasses import dataclass, fields
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import pandas as pd
@@ -130,10 +129,11 @@ class Evaluation:
     def to_html(self, path: str | os.PathLike[str] | None = None, title: str | None = None) -> str:
         """The report, as one page that needs no other file. It is also written to `path`, if given."""
         from spark_uplift.report.html import report_html
+        from spark_uplift.tables.stores.documents import Document
 
         page = report_html(self, title)
         if path is not None:
-            Path(path).write_text(page, encoding="utf-8")
+            Document(path, "report").write(page)
         return page
 
     def to_dict(self) -> dict[str, Any]:

@@ -144,8 +144,8 @@ class Model(ABC):
         level = self._asked_level(interval)
         return to_sql(self.formula(level if self.intervals_in_sql else None), self.features, table, dialect)
 
-    def save(self, path: str | os.PathLike[str], overwrite: bool = False) -> None:
-        """To a local folder, which both `spark_uplift.load` and the Spark ML model's `load` open."""
+    def save(self, path: str | os.PathLike[str], overwrite: bool = False, spark: Any = None) -> None:
+        """To a local folder, or any that a `spark` session reaches. The Spark ML model's `load` opens it too."""
         estimator = f"Uplift{self.kind.title()}"
         metadata = {
             "class": f"spark_uplift.estimators.{estimator}Model",
@@ -157,7 +157,7 @@ class Model(ABC):
         }
         data = packed(self.kind, self.binner, self.training, self.arrays())
         try:
-            write_saved(path, metadata, data, overwrite)
+            write_saved(path, metadata, data, overwrite, spark)
         except InputError as error:  # Its advice is for the Spark ML classes.
             raise InputError(
                 str(error).replace(ADD_OVERWRITE, "To replace it, pass overwrite=True.")

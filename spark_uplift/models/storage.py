@@ -14,13 +14,20 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
-from urllib.parse import unquote
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from spark_uplift.errors import InputError
-from spark_uplift.tables.stores.filesystems import Files, LocalFiles, PathOutput, locate, no_wildcards
+from spark_uplift.tables.stores.filesystems import (
+    Files,
+    LocalFiles,
+    PathOutput,
+    has_jvm,
+    listed_by_spark,
+    locate,
+    no_wildcards,
+)
 from spark_uplift.tables.stores.replacement import Output, replace
 
 SPARE = "spare"  # Holds the new model while the old one is being replaced, where nothing can be renamed.
@@ -76,7 +83,7 @@ def model_output(path: str | os.PathLike[str], spark: Any = None) -> Output:
 
 
 def _locate(name: str, spark: Any) -> tuple[Files | None, str]:
-    if spark is not None and not hasattr(spark, "_jvm"):
+    if spark is not None and not has_jvm(spark):
         return None, name.rstrip("/")  # Under Spark Connect, a Pipeline's other stages are on the server.
     files, place = locate(name, spark)
     if files is None and spark is None:
@@ -190,16 +197,10 @@ class _Unrenamable(Output):
         self._spare, self._is_first, self._is_damaged = f"{self._place}/{SPARE}", False, False
 
     def _contents(self) -> list[str]:
-        from pyspark.errors import AnalysisException
-
-        try:
-            listing = self._spark.read.format("binaryFile").option("recursiveFileLookup", "true")
-            urls = listing.load(no_wildcards(self._place)).inputFiles()
-        except AnalysisException:
-            return []
+        urls = listed_by_spark(self._spark, no_wildcards(self._place))
         # The server spells the folder its own way, so its last part tells where a file's path begins.
         last = re.escape(self._place.rpartition("/")[2])
-        found = (re.search(rf"/{last}/({_OWN_FILE.pattern})$", unquote(url)) or url for url in urls)
+        found = (re.search(rf"/{last}/({_OWN_FILE.pattern})$", url) or url for url in urls)
         return [file.rpartition("/")[2] if isinstance(file, str) else file[1] for file in found]
 
     def _is_whole(self, folder: str) -> bool:

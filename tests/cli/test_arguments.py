@@ -151,7 +151,7 @@ def test_the_summary_records_a_refusal_and_replaces_only_a_summary(cli, tmp_path
 def test_what_is_not_installed_gets_one_line(tmp_path, hidden, message):
     script = f"import sys; {hidden}; from spark_uplift.cli.main import main; main(['-h']); sys.exit(main())"
     result = subprocess.run(
-        [sys.executable, "-c", script, *TRAIN],
+        [sys.executable, "-c", script, *TRAIN, "--engine", "spark"],
         env={"PATH": str(tmp_path), "PYTHONPATH": os.environ.get("PYTHONPATH", "")},
         cwd=tmp_path,
         capture_output=True,

@@ -1,19 +1,17 @@
 import json
 import shlex
-import subprocess
-import sys
 
 import numpy as np
 import pandas as pd
 import pytest
 
 import spark_uplift
+import spark_uplift.datasets
 from spark_uplift.cli.main import main
-from spark_uplift.cli.tables import read_input
 
 
 @pytest.fixture(scope="module")
-def trained(spark, tmp_path_factory):
+def trained(tmp_path_factory):
     """A tree trained on a file where the mail works only in the postal area 01234."""
     folder = tmp_path_factory.mktemp("trained")
     rng = np.random.default_rng(0)
@@ -34,7 +32,7 @@ def trained(spark, tmp_path_factory):
     words += (
         " --feature-cols zip,net.spend,seen --treatment-col arm --outcome-col sales --max-depth 1 --no-adjust"
     )
-    assert main(["train", *words.split(), "--control", "No mail"]) == 0
+    assert main(["train", *words.split(), "--control", "No mail", "--engine", "local"]) == 0
     return folder
 
 
@@ -46,7 +44,7 @@ def test_train_summarises_its_model(trained):
     assert "leading zeros" in summary["notes"][0]
 
 
-def test_score_reads_a_file_as_the_model_knows_it(cli, trained, tmp_path):
+def test_score_reads_a_file_as_the_model_knows_it(engine, cli, trained, tmp_path):
     (tmp_path / "new.csv").write_text("who,seen,net.spend,zip\n007,2024-01-01,1,1234\n8,,NA,01234\n")
     words = f"--model {trained}/model --input {tmp_path}/new.csv --output {tmp_path}/scores.csv"
     result = cli("score", *words.split(), "--keep-cols", "who", "--interval", 0.9, "--summary", "-")
@@ -66,22 +64,40 @@ def test_train_keeps_a_model_that_exists(cli, trained):
     assert "--overwrite" in result.err
 
 
-def test_the_mend_for_missing_outcomes_is_a_flag_that_works(cli, spark, parse, tmp_path):
-    frame = pd.DataFrame({"x": [1, 2, 3], "treatment": [0, 1, 1], "outcome": [0, 1, None]})
-    frame.to_parquet(tmp_path / "in")
-    words = ["train", "--input", tmp_path / "in", "--output", tmp_path / "model", "--feature-cols", "x"]
+def test_the_mend_for_missing_outcomes_is_a_flag_that_works(engine, cli, mail, tmp_path):
+    mail.rows.assign(outcome=mail.rows.outcome.where(mail.rows.id >= 7)).to_parquet(tmp_path / "in")
+    words = ["check", "--input", tmp_path / "in", "--where", "id != 100"]
     mend = shlex.split(cli(*words).err.partition("leave them out with ")[2].rstrip(".\n"))
-    assert read_input(spark, parse(*words, *mend)).count() == 2
+    run = cli("split", *words[1:3], *mend, "--output", tmp_path / "a", "--test-output", tmp_path / "b")
+    assert run.code == 0, run.err
+    assert len(pd.read_parquet(tmp_path / "a")) + len(pd.read_parquet(tmp_path / "b")) == 592
 
 
-def test_show_needs_neither_pyspark_nor_java(trained):
-    script = (
-        "import sys; sys.modules['pyspark'] = None; from spark_uplift.cli.main import main; sys.exit(main())"
-    )
-    command = [sys.executable, "-c", script, "show", trained / "model", "--summary", "-"]
-    result = subprocess.run(command, env={"PATH": ""}, capture_output=True, text=True, check=True)
-    assert "01234" in result.stderr
-    assert json.loads(result.stdout)["result"]["feature_importances"]["zip"] == 1
+def test_score_counts_the_levels_that_the_model_does_not_know(engine, score, tmp_path):
+    pd.DataFrame({"area": ["north", "west", "east", None, "west"]}).to_parquet(tmp_path / "in")
+    run = score(tmp_path / "out", "--summary", "-", source=tmp_path / "in")
+    assert json.loads(run.out)["result"]["unknown_levels"] == {"area": 3}
+    assert "3 in 'area'" in run.err
+
+
+def test_too_many_features_are_refused_before_the_input_is_read(cli, tmp_path):
+    names = ",".join(f"x{i}" for i in range(5001))
+    for command in (["train", "--output", tmp_path / "model"], ["rank-features", "--method", "forest"]):
+        run = cli(*command, "--input", tmp_path / "absent.csv", "--feature-cols", names)
+        assert run.code == 2 and "5,000" in run.err
+
+
+def test_a_ranking_is_written_as_a_table(engine, cli, mail, tmp_path):
+    mail.rows.to_csv(tmp_path / "in.csv", index=False)
+    words = ["--input", tmp_path / "in.csv", "--feature-cols", "id,area", "--output", tmp_path / "out.csv"]
+    assert cli("rank-features", *words).code == 0
+    assert pd.read_csv(tmp_path / "out.csv").feature.tolist() == ["area", "id"]
+
+
+def test_generate_writes_the_rows_of_the_generator(engine, cli, tmp_path):
+    assert cli("generate", "nie_wager", "--n", 40_000, "--setup", "C", "--output", tmp_path / "out").code == 0
+    expected = spark_uplift.datasets.local("nie_wager", 40_000, setup="C")
+    pd.testing.assert_frame_equal(pd.read_parquet(tmp_path / "out"), expected, check_exact=True)
 
 
 def test_an_interval_that_was_set_after_training_reaches_the_commands(cli, trained, tmp_path):

@@ -19,7 +19,7 @@ def trial(tmp_path):
     return tmp_path / "trial.csv"
 
 
-def test_check_prints_and_summarises_the_arms(spark, cli, trial):
+def test_check_prints_and_summarises_the_arms(cli, trial):
     run = cli(
         "check", "--input", trial, *ROLES, "--feature-cols", "x", "--summary", trial.with_name("s.json")
     )
@@ -27,7 +27,7 @@ def test_check_prints_and_summarises_the_arms(spark, cli, trial):
     assert "no mail" in json.dumps(json.loads(trial.with_name("s.json").read_text()))
 
 
-def test_a_model_or_its_scores_in_csv_lead_to_a_report_and_an_audience(spark, cli, trial, tmp_path):
+def test_a_model_or_its_scores_in_csv_lead_to_a_report_and_an_audience(engine, cli, trial, tmp_path):
     model, scores, report, audience = (tmp_path / name for name in ("model", "s.csv", "r.html", "a.csv"))
     training = ["--feature-cols", "x", "--estimator", "tree", "--no-adjust", "--output", model]
     assert cli("train", "--input", trial, "--where", "id < 1500", *ROLES, *training).code == 0
@@ -46,12 +46,12 @@ def test_a_model_or_its_scores_in_csv_lead_to_a_report_and_an_audience(spark, cl
     assert "100.00" in run.out
 
 
-def test_a_malformed_cost_is_refused_before_spark_starts(cli, trial):
+def test_a_malformed_cost_is_refused(cli, trial):
     run = cli("allocate", "--input", trial, "--cost", "letter=1,2", "--output", trial.with_name("a.csv"))
     assert run.code != 0 and "ARM=AMOUNT" in run.err
 
 
-def test_split_puts_every_row_on_one_side_and_spares_the_input(spark, cli, trial, tmp_path):
+def test_split_puts_every_row_on_one_side_and_spares_the_input(engine, cli, trial, tmp_path):
     train, test = tmp_path / "train.csv", tmp_path / "test.csv"
     words = ["split", "--input", trial, "--test-fraction", 0.25, "--overwrite", "--output", train]
     assert "is the input" in cli(*words, "--test-output", trial).err

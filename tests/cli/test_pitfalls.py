@@ -1,22 +1,18 @@
 """Awkward and faulty tables, through every command that reads one."""
 
-import re
-
 import numpy as np
 import pandas as pd
 import pytest
 
 import spark_uplift
 from spark_uplift.cli.main import main
-from spark_uplift.cli.tables import is_same_place
-from spark_uplift.tables.stores.location import Location
 
 SCRIPT, FEATURES = "<script>O'Brien\\", ["a.b `c`", "Größe", "epoch ms", "rare"]
 ROLES = ["--treatment-col", "ARM", "--outcome-col", "y", "--control", "none"]
 
 
 @pytest.fixture(scope="module")
-def folder(spark, tmp_path_factory):
+def folder(tmp_path_factory):
     """A tree, and its experiment: the treatment helps the level SCRIPT, and rows after one millisecond."""
     folder, random, n = tmp_path_factory.mktemp("pitfalls"), np.random.default_rng(0), 3000
     level = np.where(
@@ -34,11 +30,13 @@ def folder(spark, tmp_path_factory):
     rows.to_csv(folder / "rows.csv", index=False)
     rows.to_parquet(folder / "rows.parquet")
     words = ["--input", f"{folder}/rows.csv", "--output", f"{folder}/model", "--estimator", "tree", *ROLES]
-    assert main(["train", *words, "--feature-cols", ",".join(FEATURES)]) == 0
+    assert main(["train", *words, "--feature-cols", ",".join(FEATURES), "--engine", "local"]) == 0
     return folder
 
 
-def test_awkward_features_lead_to_the_right_audience_and_a_report_of_plain_text(cli, folder, tmp_path):
+def test_awkward_features_lead_to_the_right_audience_and_a_report_of_plain_text(
+    engine, cli, folder, tmp_path
+):
     scoring = ["--model", folder / "model", "--input", folder / "rows.parquet"]
     assert cli("allocate", *scoring, "--cost", 1.5, "--output", tmp_path / "a.csv").code == 0
     audience = pd.read_csv(tmp_path / "a.csv")
@@ -68,7 +66,7 @@ def test_awkward_features_lead_to_the_right_audience_and_a_report_of_plain_text(
         ({"p": [0.5, 1]}, ["--propensity-col", "p"], "'p' is null or outside (0, 1) in 100"),
     ],
 )
-def test_a_faulty_experiment_gets_one_line(spark, cli, tmp_path, change, words, message):
+def test_a_faulty_experiment_gets_one_line(cli, tmp_path, change, words, message):
     columns = {"x": [1, 2, 3], "uplift": [0.1, 0.2, 0.3], "arm": ["none", "mail"], "y": [0.0, 1.0]} | change
     pd.DataFrame({name: (values * 200)[:200] for name, values in columns.items()}).to_parquet(
         tmp_path / "in.pq"
@@ -94,33 +92,3 @@ def test_rows_that_do_not_fit_the_model_get_one_line(cli, folder, tmp_path, chan
         )
         assert (run.code, run.err.count("\n")) == (2, 1) and message in run.err
         assert not (tmp_path / "out").exists()
-
-
-def test_no_spelling_lets_an_output_replace_what_is_read(spark, cli, folder):
-    spark.read.parquet(str(folder / "rows.parquet")).toDF(*"abcdefg").write.saveAsTable("spelled")
-    (folder / "a.csv").write_text("x\n1\n")
-    for read, train, test in [
-        ("table:spelled", "table:default.`Spelled`", "table:other"),
-        ("table:spelled", "table:Part", "table:spark_catalog.default.part"),
-        (f"{folder}/{{a,b}}.csv", folder / "a.csv", folder / "c.csv"),
-    ]:
-        run = cli("split", "--input", read, "--output", train, "--test-output", test, "--overwrite")
-        assert re.search("the input|two separate", run.err), run.err
-    assert spark.table("spelled").count() == 3000
-    spark.sql("DROP TABLE spelled")
-
-
-@pytest.mark.parametrize(
-    ("read", "same"),
-    [
-        ({"dbtable": 'public."Customers"'}, True),
-        ({"query": "SELECT * FROM customers WHERE x"}, True),
-        ({"dbtable": "(select id from customers_2024) t"}, False),
-        ({"dbtable": "customers.scores"}, False),
-    ],
-)
-def test_a_database_table_is_known_however_it_is_named(read, same):
-    output, other = (
-        Location("input", "jdbc:x://db", None, options) for options in ({"dbtable": "customers"}, read)
-    )
-    assert is_same_place(None, output, other) == same

@@ -2,23 +2,20 @@
 
     '''Count the rows of each arm.'''            # The first line is the command's help.
 
-    OPTIONS = [*INPUT, *OUTPUT, *SPARK, *setting_options("treatment_col"), Option("top", int, "Help.", 10)]
+    OPTIONS = [*INPUT, *OUTPUT, *ENGINE, *setting_options("treatment_col"), Option("top", int, "Help.", 10)]
 
     def run(args: Namespace) -> dict[str, Any]:
-        spark = start_spark(args)
-        from spark_uplift.cli.tables import check_output, read_input, write_output  # These import pyspark.
-
-        check_output(spark, args)
-        counts = read_input(spark, args).groupBy(args.treatment_col).count()
-        return {"rows": write_output(spark, args, counts)}
+        job = Job(args, "output")                # Chooses the engine, and refuses a bad output early.
+        table = job.read()
+        arms = table.distinct({"arm": Plain(table.field(args.treatment_col).name)})
+        return {"rows": job.write(arms)[0]}
 
 Each option is a flag, a config key and an attribute of `args`; `cli.options` has the shared ones. `run`
 prints for people, raises InputError for bad input, and returns the facts for `--summary` as plain JSON types.
-A module imports pyspark only after `start_spark`, so that help works without it.
+It is written against `Table`, so it serves both engines, and it imports what is slow to import only when it runs.
 
-`read_input` takes the columns that a command uses from the options named `*_col` and `*_cols`. Models are
-opened by `cli.saved_models`, a local report is written by `cli.local_files.write_text`, and a remark for the
-user goes to `cli.messages.note`.
+`Job.read` takes the columns that a command uses from the options named `*_col` and `*_cols`. A local report
+is a `cli.locations.document`, and a remark for the user goes to `cli.messages.note`.
 """
 
 from importlib import import_module

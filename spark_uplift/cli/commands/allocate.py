@@ -1,13 +1,12 @@
 """Choose an action for every row, for the most expected net value within a budget."""
 
 from argparse import Namespace
-from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
-from spark_uplift.cli.options import INPUT, OUTPUT, SPARK, Option, values_of
+from spark_uplift.cli.job import Job
+from spark_uplift.cli.options import ENGINE, INPUT, OUTPUT, Option, values_of
 from spark_uplift.cli.prices import PRICES, SCORES, prices_of, read_scored
-from spark_uplift.cli.session import has_jvm, start_spark
 
 OPTIONS = [
     *SCORES,
@@ -17,27 +16,22 @@ OPTIONS = [
     Option("budget", float, "The most to spend in all. No limit unless set.", group="prices"),
     *INPUT,
     *OUTPUT,
-    *SPARK,
+    *ENGINE,
 ]
 
 
 def run(args: Namespace) -> dict[str, Any]:
     prices = prices_of(args)
-    spark = start_spark(args)
-    from spark_uplift.cli.tables import check_output, write_output
+    job = Job(args, "output", holds_input=True)
     from spark_uplift.policy.allocation import allocate, totals_by_action
 
-    check_output(spark, args, holds_input=True)
-    scored = read_scored(args, list(prices.values()))
     options = prices | values_of(args, "score_col", "control")
     # Up to four passes follow. Held, the rows are read and scored once, and those written are those that were
-    # budgeted for. Serverless compute, which is reached by Spark Connect, has no cache.
-    with ExitStack() as held:
-        if has_jvm(spark):
-            held.callback(scored.persist().unpersist)
+    # budgeted for.
+    with read_scored(job, list(prices.values())).held() as scored:
         audience = allocate(scored, budget=args.budget, id_col=args.id_col, **options)
         totals = totals_by_action(audience, **options)  # Before the write, which may replace the input.
-        n_rows = write_output(spark, args, audience)
+        [n_rows] = job.write(audience)
     print(totals.to_string(index=False, formatters={"rows": "{:,}".format}, float_format="{:,.2f}".format))
     print(f"\nWrote {n_rows:,} rows with their actions to {args.output}. Spend and net gain are predictions.")
     return {"output": args.output, "rows": n_rows, "actions": totals.to_dict("records")}

@@ -4,12 +4,13 @@ from argparse import Namespace
 from dataclasses import replace
 from typing import Any
 
-from spark_uplift.cli.local_files import check_text_output, write_text
+from spark_uplift.cli.job import Job
+from spark_uplift.cli.locations import document
 from spark_uplift.cli.options import (
+    ENGINE,
     INPUT,
     MEASURING,
     OVERWRITE,
-    SPARK,
     Option,
     grouped,
     optional,
@@ -37,19 +38,17 @@ _REPORT = [
     Option("title", str, "The report's heading."),
     OVERWRITE,
 ]
-OPTIONS = [*SCORES, *_OWN, *PRICES, *INPUT, *grouped("output", _REPORT), *SPARK]
+OPTIONS = [*SCORES, *_OWN, *PRICES, *INPUT, *grouped("output", _REPORT), *ENGINE]
 
 
 def run(args: Namespace) -> dict[str, Any]:
-    if args.output:
-        check_text_output(args.output, args)
-    prices = prices_of(args)
-    scored = read_scored(args, [*prices.values(), args.compare_col])
+    report, prices = document(args, "report"), prices_of(args)
+    scored = read_scored(Job(args), [*prices.values(), args.compare_col])
     from spark_uplift.evaluation.evaluate import evaluate
 
     result = evaluate(scored, **values_of(args, "score_col", *(option.name for option in _OWN)), **prices)
     print(result)
-    if args.output:
-        write_text(args.output, result.to_html(title=args.title), args)
+    if report:
+        report.write(result.to_html(title=args.title), args.overwrite)
         print(f"\nWrote the report to {args.output}.")
     return {"output": args.output, **result.to_dict()}

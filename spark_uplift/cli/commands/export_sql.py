@@ -6,9 +6,9 @@ from argparse import Namespace
 from dataclasses import replace
 from typing import Any
 
-from spark_uplift.cli.local_files import check_text_output, write_text
-from spark_uplift.cli.options import MODEL, OVERWRITE, SPARK, Option
-from spark_uplift.cli.saved_models import open_model
+from spark_uplift.cli.job import open_model
+from spark_uplift.cli.locations import document
+from spark_uplift.cli.options import ENGINE, MODEL, OVERWRITE, Option
 
 OPTIONS = [
     replace(MODEL, positional=True),
@@ -16,17 +16,16 @@ OPTIONS = [
     Option("dialect", str, "spark, duckdb, postgres, bigquery or snowflake.", "spark"),
     Option("output", str, "A local file for the query. It is printed unless this is set."),
     OVERWRITE,
-    *SPARK,
+    *ENGINE,
 ]
 
 
 def run(args: Namespace) -> dict[str, Any]:
-    if args.output:
-        check_text_output(args.output, args)
+    file = document(args, "query")
     query = open_model(args).to_sql(args.table, args.dialect)
     n_bytes = len(query.encode())
-    if args.output:
-        write_text(args.output, query + "\n", args)
+    if file:
+        file.write(query + "\n", args.overwrite)
         print(f"Wrote {n_bytes:,} bytes of {args.dialect} SQL to {args.output}.")
     else:
         if isinstance(sys.stdout, io.TextIOWrapper):

@@ -4,9 +4,10 @@ from argparse import Namespace
 from inspect import Parameter, signature
 from typing import Any
 
-from spark_uplift.cli.options import OUTPUT, SPARK, Option, flag_of, values_of
-from spark_uplift.cli.session import start_spark
+from spark_uplift.cli.job import Job
+from spark_uplift.cli.options import ENGINE, OUTPUT, Option, flag_of, values_of
 from spark_uplift.datasets import GENERATORS
+from spark_uplift.datasets.tables import STREAMED
 from spark_uplift.errors import InputError
 
 
@@ -37,7 +38,7 @@ OPTIONS = [
     Option("n", int, "The number of rows.", required=True),
     *_GENERATOR_OPTIONS,
     *OUTPUT,
-    *SPARK,
+    *ENGINE,
 ]
 
 
@@ -49,13 +50,13 @@ def run(args: Namespace) -> dict[str, Any]:
             raise InputError(f"{args.generator} does not take {flag_of(name)}. It takes {takes}.")
         if isinstance(value, list):
             chosen[name] = _numbers(name, value)
-    spark = start_spark(args)
-    from spark_uplift.cli.tables import write_output
+    job = Job(args, "output")
+    from spark_uplift.tables.frames import as_table
 
-    df = GENERATORS[args.generator](spark, args.n, **chosen)
-    rows = write_output(spark, args, df)
+    table = as_table(GENERATORS[args.generator](job.spark or STREAMED, args.n, **chosen))
+    [rows] = job.write(table)
     print(f"Wrote {rows:,} rows of {args.generator} to {args.output}.")
-    return {"generator": args.generator, "output": args.output, "rows": rows, "columns": df.columns}
+    return {"generator": args.generator, "output": args.output, "rows": rows, "columns": table.names}
 
 
 def _numbers(name: str, words: list[str]) -> list[float]:

@@ -3,17 +3,17 @@
 from argparse import Namespace
 from typing import Any
 
+from spark_uplift.cli.job import Job
 from spark_uplift.cli.options import (
+    ENGINE,
     INPUT,
     OUTPUT,
-    SPARK,
     Option,
     grouped,
     optional,
     setting_options,
     values_of,
 )
-from spark_uplift.cli.session import start_spark
 
 _METHOD = "causal, f or forest for any outcome; lr, kl, ed or chi2 for one of 0 and 1."
 _OWN = [
@@ -29,12 +29,13 @@ OPTIONS = [
     *_FOREST,
     *INPUT,
     *optional(OUTPUT),
-    *SPARK,
+    *ENGINE,
 ]
 
 
 def run(args: Namespace) -> dict[str, Any]:
     from spark_uplift.evaluation.ranking.features import checked_method, rank_features
+    from spark_uplift.tables.frames import as_table
 
     forest_options = values_of(args, *(option.name for option in _FOREST))
     # A config file's shared keys are meant for train. The filters have no use for these two.
@@ -43,18 +44,14 @@ def run(args: Namespace) -> dict[str, Any]:
     }
     if (method := checked_method(args.method, args.n_bins, args.order, forest_options)) == "forest":
         forest_options |= unused
-    spark = start_spark(args)
-    from spark_uplift.cli.tables import check_output, read_input, write_output
-
-    if args.output:
-        check_output(spark, args)
+    job = Job(args, *["output"] * bool(args.output))
     options = values_of(args, *(option.name for option in _OWN))
-    ranking = rank_features(read_input(spark, args), **options, **forest_options)
+    ranking = rank_features(job.read(copies=False), **options, **forest_options)
     top = max(args.top, 1)
     print(ranking.head(top).to_string(index=False, float_format="{:.4g}".format))
     if len(ranking) > top:
         print(f"... and {len(ranking) - top:,} more. Raise --top, or write them all with --output.")
     if args.output:
-        write_output(spark, args, spark.createDataFrame(ranking).coalesce(1))
+        job.write(as_table(ranking))
         print(f"Wrote the ranking to {args.output}.")
     return {"method": method, "features": ranking.to_dict("records")}

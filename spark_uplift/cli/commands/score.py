@@ -3,9 +3,8 @@
 from argparse import Namespace
 from typing import Any
 
-from spark_uplift.cli.options import INPUT, MODEL, OUTPUT, SPARK, Option, setting_options
-from spark_uplift.cli.saved_models import open_model
-from spark_uplift.cli.session import start_spark
+from spark_uplift.cli.job import Job
+from spark_uplift.cli.options import ENGINE, INPUT, MODEL, OUTPUT, Option, setting_options
 from spark_uplift.errors import find_name
 from spark_uplift.settings import checked_setting
 
@@ -15,28 +14,37 @@ OPTIONS = [
     *setting_options("interval"),
     *INPUT,
     *OUTPUT,
-    *SPARK,
+    *ENGINE,
 ]
 
 
 def run(args: Namespace) -> dict[str, Any]:
     if args.interval is not None:
         checked_setting("interval", args.interval)
-    spark = start_spark(args)
-    from spark_uplift.cli.tables import check_output, read_input, write_output
-    from spark_uplift.tables.rules import quoted
+    job = Job(args, "output", holds_input=args.keep_cols is None)
+    from spark_uplift.models.levels import unknown_levels
+    from spark_uplift.models.scoring import with_scores
 
-    check_output(spark, args, holds_input=args.keep_cols is None)
-    model = open_model(args, spark)
+    model = job.model()
     model, kinds = model.with_interval(args.interval or model.interval), model.column_kinds
-    rows = read_input(spark, args, kinds)
-    kept = rows.columns
+    rows = job.read(kinds)
+    kept = names = job.names(rows)
     if args.keep_cols is not None:
-        kept = list(dict.fromkeys(find_name(name, rows.columns) for name in args.keep_cols))
-        needed = {*kept, *(find_name(name, rows.columns) for name in kinds)}
-        rows = rows.select([quoted(name) for name in rows.columns if name in needed])
-    scored = model.transform(rows)
-    added = [name for name in scored.columns if name not in rows.columns]
-    n_rows = write_output(spark, args, scored.select([quoted(name) for name in [*kept, *added]]))
+        kept = list(dict.fromkeys(find_name(name, names) for name in args.keep_cols))
+        rows = job.only(rows, list(dict.fromkeys([*kept, *(find_name(name, names) for name in kinds)])))
+    scored = with_scores(rows, model)
+    columns = [*kept, *scored.names[len(rows.names) :]]
+    unknown = unknown_levels(rows, model.binner)  # Before the write, which may replace the input.
+    [n_rows] = job.write(job.only(scored, columns))
     print(f"Wrote {n_rows:,} scored rows to {args.output}.")
-    return {"model": args.model, "output": args.output, "rows": n_rows, "columns": [*kept, *added]}
+    if counts := [f"{count:,} in {name!r}" for name, count in unknown.items() if count]:
+        print(
+            f"Rows with a level that the model does not know, and scores as a rare one: {', '.join(counts)}."
+        )
+    return {
+        "model": args.model,
+        "output": args.output,
+        "rows": n_rows,
+        "columns": columns,
+        "unknown_levels": unknown,
+    }

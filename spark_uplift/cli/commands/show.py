@@ -4,11 +4,11 @@ from argparse import Namespace
 from dataclasses import replace
 from typing import Any
 
+from spark_uplift.cli.job import open_model
 from spark_uplift.cli.messages import note
-from spark_uplift.cli.options import MODEL, SPARK, Option
-from spark_uplift.cli.saved_models import open_model
+from spark_uplift.cli.options import ENGINE, MODEL, Option
 
-OPTIONS = [replace(MODEL, positional=True), Option("top", int, "The most features to list.", 15), *SPARK]
+OPTIONS = [replace(MODEL, positional=True), Option("top", int, "The most features to list.", 15), *ENGINE]
 
 
 def run(args: Namespace) -> dict[str, Any]:

@@ -4,19 +4,18 @@ from argparse import Namespace
 from dataclasses import replace
 from typing import Any
 
-from spark_uplift.cli.local_files import refuse_existing, refuse_overlap
+from spark_uplift.cli.job import Job
 from spark_uplift.cli.messages import note
 from spark_uplift.cli.options import (
+    ENGINE,
     INPUT,
     OVERWRITE,
-    SPARK,
     Option,
     flag_of,
     grouped,
     setting_options,
     values_of,
 )
-from spark_uplift.cli.session import start_spark
 from spark_uplift.errors import InputError, listing
 from spark_uplift.settings import PARAMETERS, BoostingSettings, ForestSettings, Settings, TreeSettings
 
@@ -41,7 +40,7 @@ OPTIONS = [
     *INPUT,
     *grouped("output", [Option("output", str, "The folder for the model.", required=True), OVERWRITE]),
     *_SETTING_OPTIONS,
-    *SPARK,
+    *ENGINE,
 ]
 
 
@@ -49,33 +48,27 @@ def run(args: Namespace) -> dict[str, Any]:
     settings = _checked_settings(args)
     if args.output.startswith(("table:", "jdbc:")):
         raise InputError("A model is saved as a folder, so --output must be a path.")
-    refuse_overlap(args.output, args)
-    spark = start_spark(args)
-    from spark_uplift import estimators
-    from spark_uplift.cli.tables import read_input
-    from spark_uplift.tables.stores.paths import exists
+    job = Job(args, model_output="output")
+    from spark_uplift.learners.fit import fit
 
-    if exists(spark, args.output):
-        refuse_existing(args.output, args)
-    model = getattr(estimators, f"Uplift{args.estimator.title()}")(**settings).fit(read_input(spark, args))
-    (model.write().overwrite() if args.overwrite else model.write()).save(args.output)
+    model = fit(job.read(), settings)
+    model.save(args.output, args.overwrite, job.spark)
 
     print(model)
-    if text_features := [name for name, kind in model.local.column_kinds.items() if kind == "string"]:
+    if text_features := [name for name, kind in model.column_kinds.items() if kind == "string"]:
         print(f"\nText features, split on as categories: {listing(text_features)}.")
     print(f"Saved the model to {args.output}.")
-    for sentence in model.local.notes:
+    for sentence in model.notes:
         note(sentence)
-    return {"output": args.output, "model": model.local.summary()}
+    return {"output": args.output, "model": model.summary()}
 
 
-def _checked_settings(args: Namespace) -> dict[str, Any]:
-    """The parameters that the user set, refused before Spark starts if they cannot be used."""
+def _checked_settings(args: Namespace) -> Settings:
+    """The parameters that the user set, refused before anything is read if they cannot be used."""
     settings = values_of(args, *(option.name for option in _SETTING_OPTIONS))
     for name in settings:
         if name not in _SETTINGS[args.estimator].__dataclass_fields__:
             raise InputError(
                 f"{flag_of(name)} is for {_takers(name)}, but --estimator is {args.estimator}. Change one."
             )
-    _SETTINGS[args.estimator](**settings)
-    return settings
+    return _SETTINGS[args.estimator](**settings)

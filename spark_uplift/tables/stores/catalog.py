@@ -1,20 +1,20 @@
 """Tables in Spark's catalog: a Hive metastore, Unity Catalog or any other."""
 
+import re
 import uuid
-from argparse import Namespace
+from functools import cached_property
+from typing import Any
 
-from pyspark.errors import AnalysisException
-from pyspark.sql import DataFrame, SparkSession
-
-from spark_uplift.cli.local_files import refuse_existing
-from spark_uplift.errors import InputError, suggestion
-from spark_uplift.tables.stores.location import Location, with_nested_as_json
+from spark_uplift.errors import InputError, cause_of, suggestion
+from spark_uplift.tables.stores.dataframes import Rows, Versioned, dataframe_of, with_nested_as_json
+from spark_uplift.tables.stores.location import Location
+from spark_uplift.tables.stores.replacement import Output, Swapped
 
 # Spark replaces a table of these formats by dropping it before it writes. Delta and Iceberg do not.
 _PLAIN_FORMATS = ("parquet", "orc", "json", "csv", "avro")
 
 
-def read(spark: SparkSession, location: Location) -> DataFrame:
+def read(spark: Any, location: Location) -> Any:
     name = str(location.table)
     with location.refusals():
         if not spark.catalog.tableExists(name):
@@ -28,59 +28,58 @@ def read(spark: SparkSession, location: Location) -> DataFrame:
         return spark.read.options(**location.options).table(name)
 
 
-def _check_database(spark: SparkSession, database: str) -> None:
+def _check_database(spark: Any, database: str) -> None:
     if database and not spark.catalog.databaseExists(database):
         known = [row[0] for row in spark.sql("SHOW DATABASES").collect()]
         raise InputError(f"There is no database {database!r}. {suggestion(database, known)}")
 
 
-def check_output(spark: SparkSession, location: Location, args: Namespace) -> None:
+def described(spark: Any, name: str) -> dict[str, str]:
+    """A table's details, which follow its columns."""
+    rows = [(row[0], row[1]) for row in spark.sql(f"DESCRIBE TABLE EXTENDED {name}").collect()]
+    return dict(
+        rows[next((i for i, (key, _) in enumerate(rows) if key.startswith("# Detailed")), len(rows)) :]
+    )
+
+
+def output(spark: Any, location: Location) -> Output:
     name = str(location.table)
     with location.refusals():
         # This also parses the name, so that what reaches SQL below is one identifier and nothing else.
-        if spark.catalog.tableExists(name):
-            refuse_existing(location.name, args)
+        details = described(spark, name) if spark.catalog.tableExists(name) else {}
         _check_database(spark, name.rpartition(".")[0])
+    # A table keeps its format, and so a Delta table its history, if that is one that can be replaced safely.
+    provider = details.get("Provider", "").lower()
+    inherited = provider if provider in (*_PLAIN_FORMATS, "delta", "iceberg") else None
+    file_format = location.format or inherited or _default_format(spark)
+    if file_format not in _PLAIN_FORMATS:
+        return _VersionedTable(spark, location, file_format, details)
+    return _PlainTable(spark, location, file_format, details)
 
 
-def write(spark: SparkSession, location: Location, df: DataFrame, *, overwrite: bool) -> int:
-    name = str(location.table)
-    with location.refusals():
-        replacing = overwrite and spark.catalog.tableExists(name)
-        file_format = location.format or (replacing and _format_of(spark, name)) or _default_format(spark)
-        df = with_nested_as_json(df) if file_format == "csv" else df
-        writer = df.write.format(file_format).options(**location.options)
-        if not replacing:
-            writer.saveAsTable(name)
-        elif file_format not in _PLAIN_FORMATS:
-            writer.mode("overwrite").saveAsTable(name)
-        elif "path" in location.options or spark.catalog.getTable(name).tableType != "MANAGED":
-            raise InputError(
-                f"{location.name} is a view or an external table, which cannot be replaced safely. "
-                "Write to the table's path instead, or name a managed table."
-            )
-        else:
-            new, old = _sibling(name), _sibling(name)
-            try:
-                writer.saveAsTable(new)
-                _swap(spark, name, new, old)
-            finally:
-                spark.sql(f"DROP TABLE IF EXISTS {new}")
-    return spark.table(name).count()
+def _default_format(spark: Any) -> str:
+    from pyspark.errors import AnalysisException
 
-
-def _format_of(spark: SparkSession, name: str) -> str | None:
-    """A table keeps its format, and so a Delta table its history, if that is one that can be replaced safely."""
-    described = {row[0]: row[1] for row in spark.sql(f"DESCRIBE TABLE EXTENDED {name}").collect()}
-    provider = str(described.get("Provider")).lower()
-    return provider if provider in (*_PLAIN_FORMATS, "delta", "iceberg") else None
-
-
-def _default_format(spark: SparkSession) -> str:
     try:
         return str(spark.conf.get("spark.sql.sources.default")).lower()
     except AnalysisException:  # Databricks' serverless compute hides the setting.
         return "delta"
+
+
+class _Catalog:
+    def __init__(self, spark: Any) -> None:
+        self._spark = spark
+
+    def exists(self, name: str) -> bool:
+        return bool(self._spark.catalog.tableExists(name))
+
+    def rename(self, name: str, to: str) -> None:
+        # Spark's own catalog takes no catalog's name in the new name.
+        to = re.sub(r"(?i)^`?spark_catalog`?\.(?=.*\.)", "", to)
+        self._spark.sql(f"ALTER TABLE {name} RENAME TO {to}")
+
+    def delete(self, name: str) -> None:
+        self._spark.sql(f"DROP TABLE IF EXISTS {name}")
 
 
 def _sibling(name: str) -> str:
@@ -88,11 +87,83 @@ def _sibling(name: str) -> str:
     return f"{database}{dot}spark_uplift_{uuid.uuid4().hex[:12]}"
 
 
-def _swap(spark: SparkSession, name: str, new: str, old: str) -> None:
-    try:
-        spark.sql(f"ALTER TABLE {name} RENAME TO {old}")
-        spark.sql(f"ALTER TABLE {new} RENAME TO {name}")
-    finally:
-        if not spark.catalog.tableExists(name):
-            spark.sql(f"ALTER TABLE {old} RENAME TO {name}")
-    spark.sql(f"DROP TABLE {old}")
+class _PlainTable(Swapped):
+    """A new table is written under its own name, since a catalog that cannot rename must still take it."""
+
+    def __init__(self, spark: Any, location: Location, file_format: str, details: dict[str, str]) -> None:
+        name = str(location.table)
+        super().__init__(location.name, _Catalog(spark), name, _sibling(name), _sibling(name))
+        self._spark, self._location, self._format, self._details = spark, location, file_format, details
+
+    def obstacle(self) -> str | None:
+        if "path" in self._location.options or self._details.get("Type") != "MANAGED":
+            return (
+                "is a view or an external table, which cannot be replaced safely. Name a managed table, or, "
+                "unless it is partitioned, write to the table's path."
+            )
+        return self._rename_obstacle
+
+    @cached_property
+    def _rename_obstacle(self) -> str | None:
+        """Some catalogs, such as Glue's, cannot rename. An empty table finds that out before the work."""
+        try:
+            self._spark.sql(f"CREATE TABLE {self.new} (trial int) USING parquet")
+            self.store.rename(self.new, self.old)
+        except Exception as error:
+            return f"cannot be replaced safely, as its catalog refuses a rename ({cause_of(error)}). Drop it first."
+        finally:
+            super().clean()
+        return None
+
+    def stage(self, content: Rows) -> None:
+        df = dataframe_of(self._spark, content.table)
+        df = with_nested_as_json(df) if self._format == "csv" else df
+        self._writer = df.write.format(self._format).options(**self._location.options)
+        if self._details:
+            columns = self._spark.catalog.listColumns(self.place)
+            names = {name.casefold() for name in df.columns}
+            if lost := [
+                c.name for c in columns if (c.isPartition or c.isBucket) and c.name.casefold() not in names
+            ]:
+                raise InputError(
+                    f"{self.name} is laid out by the column {lost[0]!r}, which the new rows lack. Keep that "
+                    "column, or drop the table first."
+                )
+            self._writer = self._writer.partitionBy([column.name for column in columns if column.isPartition])
+            if n_buckets := self._details.get("Num Buckets"):
+                self._writer = self._writer.bucketBy(int(n_buckets), self._listed("Bucket Columns"))
+                if order := self._listed("Sort Columns"):
+                    self._writer = self._writer.sortBy(order)
+            self._save(self.new)
+
+    def _listed(self, detail: str) -> list[str]:
+        return re.findall("`(.+?)`", self._details.get(detail, ""))
+
+    def _save(self, name: str) -> None:
+        with self._location.refusals():
+            self._writer.saveAsTable(name)
+        self.n_rows = self._spark.table(name).count()
+
+    def commit(self) -> None:
+        if self._details:
+            super().commit()
+        else:
+            self._save(self.place)
+            self._committing = True
+
+
+class _VersionedTable(Versioned):
+    def __init__(self, spark: Any, location: Location, file_format: str, details: dict[str, str]) -> None:
+        super().__init__(spark, location, file_format, str(location.table))
+        self._details = details
+
+    def exists(self) -> bool:
+        return bool(self._spark.catalog.tableExists(self._sql_name))
+
+    def obstacle(self) -> str | None:
+        if self._details.get("Provider", "").lower() != self._format:  # Spark would drop it before writing.
+            return f"is no {self._format} table, and cannot become one safely. Drop it first."
+        return None
+
+    def save(self, writer: Any) -> None:
+        writer.saveAsTable(self._sql_name)

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlsplit
+from urllib.parse import unquote, urlsplit
 
 from spark_uplift.errors import InputError
 from spark_uplift.tables.stores.replacement import Swapped
@@ -38,6 +38,17 @@ def has_jvm(spark: Any) -> bool:
 
 def no_wildcards(name: str) -> str:
     return re.sub(r"[*?\[\]{}]", r"\\\g<0>", name)
+
+
+def listed_by_spark(spark: Any, pattern: str) -> list[str]:
+    """The URLs of the files at or below a path, but for those that Spark hides. It works under Spark Connect."""
+    from pyspark.errors import AnalysisException
+
+    try:
+        reader = spark.read.format("binaryFile").option("recursiveFileLookup", "true")
+        return sorted(map(unquote, reader.load(pattern).inputFiles()))
+    except AnalysisException:
+        return []
 
 
 class LocalFiles:

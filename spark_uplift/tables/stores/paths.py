@@ -1,227 +1,259 @@
-"""Files and folders, on any file system that Spark reaches."""
+"""Tables in files and folders: reading them through Spark, and writing them with either engine."""
 
 import atexit
-import ctypes
 import os
 import re
 import shutil
-import uuid
-from argparse import Namespace
-from collections.abc import Callable
-from contextlib import suppress
-from dataclasses import replace
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from pyspark.sql import DataFrame, SparkSession
+from spark_uplift.errors import InputError, cause_of
+from spark_uplift.tables.rules import quoted
+from spark_uplift.tables.stores import arrow_files
+from spark_uplift.tables.stores.dataframes import Rows, Versioned, dataframe_of, with_nested_as_json
+from spark_uplift.tables.stores.filesystems import (
+    Files,
+    LocalFiles,
+    PathOutput,
+    has_jvm,
+    listed_by_spark,
+    local_path,
+    locate,
+    no_wildcards,
+)
+from spark_uplift.tables.stores.local import format_of, needs_spark, read_local
+from spark_uplift.tables.stores.location import Location
+from spark_uplift.tables.stores.replacement import Committed, Output
+from spark_uplift.tables.text.readings import Opened
+from spark_uplift.tables.text.writer import WRITE_OPTIONS, for_spark, output_dialect, write_csv
 
-from spark_uplift.cli.local_files import keep_permissions, local_path, refuse_existing, refuse_overlap
-from spark_uplift.cli.messages import cause_of
-from spark_uplift.cli.session import has_jvm
-from spark_uplift.errors import InputError, suggestion
-from spark_uplift.tables.stores.csv_files import read_csv
-from spark_uplift.tables.stores.location import Location, Needs, with_nested_as_json
-from spark_uplift.tables.stores.text_types import with_needed_types
-
-_FORMAT_OF_ENDING = {
-    **dict.fromkeys(["csv", "tsv", "tab", "txt"], "csv"),
-    **dict.fromkeys(["json", "jsonl", "ndjson"], "json"),
-    **dict.fromkeys(["parquet", "pq"], "parquet"),
-    "orc": "orc",
-    "delta": "delta",
-}
-_CODECS = {"gz": "gzip", "bz2": "bzip2"}
-_NOT_FOR_SPARK = (".xlsx", ".xls", ".ods", ".zip")
-_TEXT_WRITING = {  # Spark's own formats stop at milliseconds.
-    "timestampformat": "yyyy-MM-dd'T'HH:mm:ss.SSSSSSXXX",
+_CODEC_ENDINGS = {"gzip": ".gz", "bzip2": ".bz2"}
+_JSON_WRITING = {
+    "timestampformat": "yyyy-MM-dd'T'HH:mm:ss.SSSSSSXXX",  # Spark's own formats stop at milliseconds.
     "timestampntzformat": "yyyy-MM-dd'T'HH:mm:ss.SSSSSS",
+    "ignorenullfields": "false",  # Or a column of nulls would vanish.
 }
-_CSV_WRITING = _TEXT_WRITING | {
-    "header": "true",
-    "escape": '"',
-    "ignoreleadingwhitespace": "false",
-    "ignoretrailingwhitespace": "false",
-}
+_ELSEWHERE = "Name another output, or delete it yourself."
 
 
-def _endings(name: str) -> tuple[str, str]:
-    """("csv", "gz") for data.csv.gz; ("orc", "") for data.orc."""
-    match = re.search(r"\.(\w+?)(?:\.(gz|bz2))?$", name.lower())
-    return (match[1], match[2] or "") if match else ("", "")
+def _is_delta(spark: Any, name: str) -> bool:
+    files, place = locate(name, spark)
+    if files is None:
+        return bool(listed_by_spark(spark, f"{no_wildcards(place)}/_delta_log/*.json"))
+    return files.is_folder(place) and files.exists(f"{place}/_delta_log")
 
 
-def _hadoop(spark: Any, name: str) -> tuple[Any, Any]:
-    """The file system and the full path. Only a session with a JVM of its own has them."""
-    path = spark._jvm.org.apache.hadoop.fs.Path(name)
-    file_system = path.getFileSystem(spark._jsparkSession.sessionState().newHadoopConf())
-    return file_system, file_system.makeQualified(path)
-
-
-def on_this_machine(spark: SparkSession, name: str) -> Path | None:
-    """On a cluster, a path without a scheme is on the default file system, such as HDFS."""
-    return local_path(_hadoop(spark, name)[1].toString() if has_jvm(spark) else name)
-
-
-def exists(spark: SparkSession, name: str) -> bool:
-    """Under Spark Connect a remote path cannot be seen, and Spark's writer does the refusing."""
-    if path := on_this_machine(spark, name):
-        return os.path.lexists(path)
-    if not has_jvm(spark):
+def is_local(location: Location) -> bool:
+    """Whether this process can read or write it with no Spark."""
+    if (path := local_path(location.name)) is None or not location.is_path:
         return False
-    file_system, full = _hadoop(spark, name)
-    return bool(file_system.exists(full))
+    if location.side == "input":
+        return not needs_spark(str(path), location.options, location.format)
+    file_format, options = _output_format(None, location), dict(location.options)
+    codec = options.pop("compression", "none").lower()
+    known = WRITE_OPTIONS if file_format == "csv" else ()
+    return codec in arrow_files.CODECS.get(file_format, ()) and set(options) <= set(known)
 
 
-def read(spark: SparkSession, location: Location, needs: Needs) -> DataFrame:
-    path = on_this_machine(spark, location.name)
-    if path and not path.exists() and not re.search(r"[*?\[{]", location.name) and has_jvm(spark):
-        beside = [file.name for file in path.parent.glob("[!.]*")]
-        hint = suggestion(path.name, beside) if beside else "For a catalog table, write table:NAME."
-        raise InputError(f"The input {location.name} does not exist. {hint}")
-    if path and path.exists():
-        location = replace(location, name=_no_wildcards(location.name))
+def read(spark: Any, location: Location, roles: Mapping[str, str], keep_text: bool) -> Opened:
+    """Through Spark if there is a session, and Spark can read it."""
+    files, place = locate(location.name, spark)
+    name, on_disk = location.name, isinstance(files, LocalFiles) and os.path.exists(place)
+    # Hadoop hides some names and rejects others. A name that matches nothing gets the nearest one as a hint.
+    not_for_spark = format_of(name) == "excel" or re.match(r"[_.]|.*:", os.path.basename(place))
+    is_missing = has_jvm(spark) and not on_disk and not re.search(r"[*?\[{]", name)
+    if spark is None or (isinstance(files, LocalFiles) and (is_missing or (on_disk and not_for_spark))):
+        return read_local(
+            str(local_path(name)), roles, location.options, location.format, keep_text=keep_text
+        )
+
+    from spark_uplift.tables.spark.table import SparkTable
+    from spark_uplift.tables.text.remote import read_csv, with_needed_types
+
     with location.refusals():
-        file_format = location.format or _format_of_input(spark, location.name, path)
+        pattern = no_wildcards(name) if on_disk else name
+        file_format = location.format or _input_format(spark, name, pattern)
         if file_format == "csv":
-            return read_csv(spark, location, needs)
+            return read_csv(spark, pattern, roles, location.options, keep_text=keep_text)
         # By default, Spark turns a line of JSON that it cannot parse into a row of nulls.
         options = ({"mode": "FAILFAST"} if file_format == "json" else {}) | location.options
         try:
-            df = spark.read.format(file_format).options(**options).load(location.name)
+            df = spark.read.format(file_format).options(**options).load(pattern)
             _ = df.schema  # Under Spark Connect, nothing is opened before this.
         except Exception as error:
-            raise InputError(_unreadable(location, file_format, error)) from error
-        return with_needed_types(df, needs) if file_format == "json" else df
+            raise InputError(_unreadable(name, file_format, error)) from error
+        return Opened(SparkTable(with_needed_types(df, roles) if file_format == "json" else df))
 
 
-def _no_wildcards(name: str) -> str:
-    return re.sub(r"[*?\[\]{}]", r"\\\g<0>", name)
-
-
-def _format_of_input(spark: SparkSession, name: str, path: Path | None) -> str:
+def _input_format(spark: Any, name: str, pattern: str) -> str:
     """By the name's ending, or by that of the files inside."""
-    if name.lower().endswith(_NOT_FOR_SPARK):
+    if format_of(name) == "excel" or name.lower().endswith(".zip"):
         raise InputError(f"Spark cannot read {name}. Save or unpack it as CSV.")
-    if exists(spark, f"{name}/_delta_log"):
-        return "delta"
-    if known := _FORMAT_OF_ENDING.get(_endings(name)[0]):
+    if known := "delta" if _is_delta(spark, name) else format_of(name):
         return known
-    files = spark.read.format("binaryFile").option("recursiveFileLookup", "true").load(name).inputFiles()
-    if not files:
-        raise InputError(f"The input {name} holds no files with data.")
-    return _FORMAT_OF_ENDING.get(_endings(min(files))[0], "parquet")
+    if not (files := listed_by_spark(spark, pattern)):
+        raise InputError(f"The input {name} does not exist, or holds no files with data.")
+    return format_of(files[0]) or "parquet"
 
 
-def _unreadable(location: Location, file_format: str, error: Exception) -> str:
+def _unreadable(name: str, file_format: str, error: Exception) -> str:
     if file_format == "delta" and re.search("DATA_SOURCE_NOT_FOUND|ClassNotFound", str(error)):
         return "This Spark has no Delta Lake. Run under spark-submit with Delta's --packages and settings."
     mend = "If it has another format, set --input-format."
     if file_format == "json":
         mend = "Unless it has one record a line, add --input-options multiLine=true."
-    return f"{location.name} cannot be read as {file_format}: {cause_of(error)[:200].rstrip('.')}. {mend}"
+    return f"{name} cannot be read as {file_format}: {cause_of(error)[:200].rstrip('.')}. {mend}"
 
 
-def check_output(spark: SparkSession, location: Location, args: Namespace) -> None:
-    refuse_overlap(location.name, args, may_be_input=True)
-    if location.name.lower().endswith(_NOT_FOR_SPARK):
-        raise InputError(f"Spark cannot write {location.name}. Name a .csv or .csv.gz file.")
-    path = on_this_machine(spark, location.name)
-    if path and path.exists() and not (path.is_file() or path.is_dir()):
-        raise InputError(f"{location.name} is a pipe or a device. Name a file or a folder.")
-    if exists(spark, location.name):
-        refuse_existing(location.name, args)
+def _output_format(spark: Any, location: Location) -> str:
+    """A folder keeps the format of its files, since a table may be defined on it."""
+    if format_of(location.name) == "excel" or location.name.lower().endswith(".zip"):
+        raise InputError(f"spark-uplift cannot write {location.name}. Name a .csv or .csv.gz file.")
+    if known := location.format or ("delta" if _is_delta(spark, location.name) else format_of(location.name)):
+        return known
+    files, place = locate(location.name, spark)
+    inside = files.files(place) if files and files.is_folder(place) else ()
+    return next((format_of(file) for file in inside if file.startswith("part-")), None) or "parquet"
 
 
-def write(spark: SparkSession, location: Location, df: DataFrame, *, overwrite: bool) -> int:
-    """Write in a hidden folder beside the output, and move the result into place once it is whole."""
-    ending, codec = _endings(location.name)
-    is_delta = exists(spark, f"{location.name}/_delta_log")
-    file_format = location.format or ("delta" if is_delta else _FORMAT_OF_ENDING.get(ending, "parquet"))
-    one_file = file_format in ("csv", "json") and ending in _FORMAT_OF_ENDING
-    options = {"compression": _CODECS[codec]} if codec else {}
-    if file_format == "csv":
-        df = with_nested_as_json(df)
-        options |= _CSV_WRITING | ({"sep": "\t"} if ending in ("tsv", "tab") else {})
-    elif file_format == "json":
-        options |= _TEXT_WRITING | {"ignorenullfields": "false"}  # Or a column of nulls would vanish.
-    options |= location.options | ({"maxrecordsperfile": "0"} if one_file else {})
-    writer = (df.coalesce(1) if one_file else df).write.format(file_format).options(**options)
-
-    def save(name: str, mode: str = "error") -> int:
-        with location.refusals():
-            writer.mode(mode).save(name)
-        reader = spark.read.format(file_format).options(**options, multiLine=file_format == "csv")
-        if file_format == "delta":
-            return reader.load(name).count()
-        return reader.schema(df.schema).load(_no_wildcards(name)).count()
-
-    if file_format == "delta":  # Its own log makes the write atomic.
-        return save(location.name, "overwrite" if overwrite else "error")
-    if path := on_this_machine(spark, location.name):
-        return _write_locally(path.resolve(), save, one_file)
-    if not has_jvm(spark):  # With no way to rename, an overwrite would delete first.
-        return save(location.name)
-    return _write_remotely(spark, location.name, save, one_file)
+def output(spark: Any, location: Location) -> Output:
+    file_format, (files, place) = _output_format(spark, location), locate(location.name, spark)
+    if file_format == "delta":
+        return _Delta(spark, location, files, place)
+    layout = _Layout(spark, location, file_format)
+    return _Unrenamable(spark, layout) if files is None else _TableFiles(spark, layout, files, place)
 
 
-def _draft_name() -> str:
-    return f".spark-uplift.{uuid.uuid4().hex[:8]}.tmp"
+class _Layout:
+    """How an output's rows become files."""
+
+    def __init__(self, spark: Any, location: Location, file_format: str) -> None:
+        self.spark, self.location, self.format = spark, location, file_format
+        name, self.options = location.name, dict(location.options)
+        by_ending = next((codec for codec, end in _CODEC_ENDINGS.items() if name.lower().endswith(end)), None)
+        self.codec = self.options.pop("compression", by_ending)
+        self.one_file = file_format in ("csv", "json") and format_of(name) is not None
+        own = [key for key in self.options if key in WRITE_OPTIONS and file_format == "csv"]
+        self._text_options = {key: self.options.pop(key) for key in own}
+        if own:  # A setting that cannot be used is refused before the work.
+            output_dialect(name, self._text_options)
+
+    def write_here(self, path: str, rows: Rows) -> int:
+        """A folder is laid out as Spark's are."""
+        codec, file = arrow_files.checked_codec(self.format, self.codec), path
+        if not self.one_file:
+            os.mkdir(path)
+            Path(path, "_SUCCESS").touch()
+            ending = _CODEC_ENDINGS.get(codec or "", "") if self.format in ("csv", "json") else ""
+            file = f"{path}/part-00000.{self.format}{ending}"
+        if self.format == "csv":
+            dialect = output_dialect(self.location.name, self._text_options, rows.like)
+            codec = "bz2" if codec == "bzip2" else codec
+            return write_csv(file, rows.table.schema, rows.table.batches(), dialect, codec)
+        if self.format == "json":
+            return arrow_files.write_json(file, rows.table, codec)
+        return arrow_files.write_columnar(file, rows.table, self.format, codec)
+
+    def write_by_spark(self, url: str, rows: Rows, mode: str = "error") -> int:
+        df = dataframe_of(self.spark, rows.table)
+        options = _JSON_WRITING if self.format == "json" else {}
+        if self.format == "csv":
+            dialect = output_dialect(self.location.name, self._text_options, rows.like)
+            df, options = for_spark(with_nested_as_json(df), dialect)
+        options = options | self.options | ({"compression": self.codec} if self.codec else {})
+        if self.one_file:
+            df, options = df.coalesce(1), options | {"maxrecordsperfile": "0"}
+        with self.location.refusals():
+            df.write.format(self.format).options(**options).mode(mode).save(url)
+        reader = self.spark.read.format(self.format).options(**options).schema(df.schema)
+        return int(reader.option("multiLine", self.format == "csv").load(no_wildcards(url)).count())
 
 
-def _write_locally(path: Path, save: Callable[[str], int], one_file: bool) -> int:
-    draft = path.with_name(_draft_name())
-    try:
-        rows = save(f"file:{draft}/new")
-        if not (parts := list(draft.glob("new/**/part-*"))):  # Spark writes one even for no rows.
+class _TableFiles(PathOutput):
+    def __init__(self, spark: Any, layout: _Layout, files: Files, place: str) -> None:
+        super().__init__(layout.location.name, files, place)
+        self._layout, self.keeps_text = layout, layout.format == "csv"
+
+    def obstacle(self) -> str | None:
+        if not self.files.is_folder(self.place):
+            if format_of(self.name) or re.match(b"PAR1|ORC|$", self.files.head(self.place, 4)):
+                return None
+            return f"is a file that holds no table. {_ELSEWHERE}"
+        for file in self.contents():
+            if re.match(r"[^/]+=[^/]*/", file):
+                return f"is partitioned, and a table on it would read as empty once it was replaced. {_ELSEWHERE}"
+            if not re.fullmatch(r"part-[^/]*", file):
+                return f"is not an earlier output: it holds {file}. {_ELSEWHERE}"
+        return None
+
+    def fill(self, content: Rows) -> None:
+        if self.is_local and not content.table.remote and is_local(self._layout.location):
+            self.n_rows = self._layout.write_here(self.new, content)
+            return
+        folder = f"{self.draft}/parts"
+        try:
+            self.n_rows = self._layout.write_by_spark(self.files.url(folder), content)
+        except KeyboardInterrupt:
+            if self.is_local:  # Spark's tasks run on, and one that starts late makes the folder again.
+                atexit.register(shutil.rmtree, self.draft, ignore_errors=True)
+            raise
+        parts = (file for file in self.files.files(folder) if file.startswith("part-"))
+        if (first := next(parts, None)) is None:  # Spark writes one even for no rows.
             raise InputError(
-                f"Spark's executors do not share this machine's {path.parent}. Name an output on shared "
-                "storage, by its URL, or a table."
+                f"Spark's executors do not share this machine's {os.path.dirname(self.place)}. Name an output "
+                "on shared storage, by its URL, or a table."
             )
-        new = parts[0] if one_file else draft / "new"
-        keep_permissions(path, new)
-        # Hadoop checks a local file against a hidden checksum, which an earlier writer may have left.
-        path.with_name(f".{path.name}.crc").unlink(missing_ok=True)
-        if not path.exists() or (path.is_file() and new.is_file()):
-            new.replace(path)
-        elif not _exchange(new, path):
-            try:
-                path.rename(draft / "old")
-                new.rename(path)
-            finally:
-                if not path.exists():
-                    (draft / "old").rename(path)
-        return rows
-    except KeyboardInterrupt:
-        # Spark's tasks run on until the session stops, and one that starts late makes the folder again.
-        atexit.register(shutil.rmtree, draft, ignore_errors=True)
-        raise
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
+        if self._layout.one_file:
+            self.files.rename(f"{folder}/{first}", self.new)
+        else:
+            self.new = folder
 
 
-def _exchange(first: Path, second: Path) -> bool:
-    """Swap two paths in one step, where the system can: Linux and macOS, on most file systems."""
-    with suppress(OSError, TypeError):
-        libc, names = ctypes.CDLL(None), (os.fsencode(first), os.fsencode(second))
-        if hasattr(libc, "renameat2"):
-            return bool(libc.renameat2(-100, names[0], -100, names[1], 2) == 0)  # AT_FDCWD, RENAME_EXCHANGE
-        if hasattr(libc, "renamex_np"):
-            return bool(libc.renamex_np(*names, 2) == 0)  # RENAME_SWAP
-    return False
+class _Unrenamable(Committed):
+    """A path that only Spark's jobs reach. An overwrite would delete first, so there is none."""
+
+    def __init__(self, spark: Any, layout: _Layout) -> None:
+        self.name, self.keeps_text = layout.location.name, layout.format == "csv"
+        self._spark, self._layout = spark, layout
+
+    def exists(self) -> bool:
+        return bool(listed_by_spark(self._spark, no_wildcards(self.name)))
+
+    def obstacle(self) -> str | None:
+        return f"exists, and this session cannot rename files there, so it cannot replace it safely. {_ELSEWHERE}"
+
+    def stage(self, content: Rows) -> None:
+        self._rows = content
+
+    def transact(self) -> None:
+        # The folder may be there, with no files, after a write that failed.
+        self.n_rows = self._layout.write_by_spark(self.name, self._rows, "append")
 
 
-def _write_remotely(spark: Any, name: str, save: Callable[[str], int], one_file: bool) -> int:
-    file_system, target = _hadoop(spark, name)
-    folder = f"{target.getParent().toString()}/{_draft_name()}"
-    draft, new, old, parts = (_hadoop(spark, folder + end)[1] for end in ("", "/new", "/old", "/new/part-*"))
-    try:
-        rows = save(new.toString())
-        new = file_system.globStatus(parts)[0].getPath() if one_file else new
-        if (file_system.exists(target) and not file_system.rename(target, old)) or not file_system.rename(
-            new, target
+class _Delta(Versioned):
+    def __init__(self, spark: Any, location: Location, files: Files | None, place: str) -> None:
+        self._files, self._place = files, place
+        self._url = files.url(place) if files else place
+        super().__init__(spark, location, "delta", f"delta.{quoted(self._url)}")
+
+    def exists(self) -> bool:
+        if self._files:
+            return self._files.exists(self._place)
+        return _is_delta(self._spark, self.name) or bool(
+            listed_by_spark(self._spark, no_wildcards(self.name))
+        )
+
+    def obstacle(self) -> str | None:
+        files, place = self._files, self._place
+        if _is_delta(self._spark, self.name) or (
+            files and files.is_folder(place) and not any(files.files(place))
         ):
-            raise OSError(f"The new output could not be moved to {name}")
-        return rows
-    finally:
-        if file_system.exists(target) or not file_system.exists(old) or file_system.rename(old, target):
-            file_system.delete(draft, True)
+            return None
+        return f"is not a Delta table. {_ELSEWHERE}"
+
+    def save(self, writer: Any) -> None:
+        writer.save(self._url)
+
+    def load(self) -> Any:
+        return self._spark.read.format("delta").load(self._url)

@@ -34,6 +34,8 @@ class Output(ABC):
 
     name: str  # As the user spelled it.
     can_step_aside = False
+    keeps_text = False  # Whether it is CSV, to which a column that was CSV is copied as it was written.
+    n_rows = 0  # Of a table, once it is written.
 
     @abstractmethod
     def exists(self) -> bool: ...
@@ -93,11 +95,11 @@ class Swapped(Output):
         return self.store.exists(self.place)
 
     def step_aside(self) -> None:
-        if self.exists():
-            self.store.rename(self.place, self.old)
+        self.store.rename(self.place, self.old)
 
     def commit(self) -> None:
-        self.step_aside()
+        if self.exists():
+            self.step_aside()
         self._committing = True
         try:
             self.store.rename(self.new, self.place)
@@ -122,6 +124,28 @@ class Swapped(Output):
         self.store.delete(self.old)
 
 
+class Committed(Output):
+    """In a store whose own commit is atomic, and final."""
+
+    _may_be_committed = False
+
+    @abstractmethod
+    def transact(self) -> None:
+        """Commit whole, or raise and change nothing."""
+
+    def commit(self) -> None:
+        self._may_be_committed = True  # After an interrupt, nobody knows.
+        try:
+            self.transact()
+        except Exception:
+            self._may_be_committed = False
+            raise
+
+    def withdraw(self) -> None:
+        if self._may_be_committed:
+            raise OSError(f"{self.name} may already be replaced")
+
+
 def check_together(outputs: list[Output], overwrite: bool) -> None:
     for output in outputs:
         with output.locked():
@@ -132,8 +156,9 @@ def check_together(outputs: list[Output], overwrite: bool) -> None:
 
 def replace(contents: Mapping[Output, Any], overwrite: bool) -> None:
     """Write every output, or leave them all as they were."""
-    # A commit that cannot be undone comes first, so that no other has happened if it fails.
-    outputs = sorted(contents, key=lambda output: (output.can_step_aside, not output.exists()))
+    # The first commit is the only one that may find its old output still in place, so that is the place for
+    # one that cannot be undone.
+    outputs = sorted(contents, key=lambda o: (isinstance(o, Swapped), not o.exists(), o.can_step_aside))
     check_together(outputs, overwrite)
     with ExitStack() as drafts:
         for output in outputs:
@@ -143,9 +168,10 @@ def replace(contents: Mapping[Output, Any], overwrite: bool) -> None:
             for output in outputs:  # The work may have taken hours.
                 output.check(overwrite)
             try:
-                for output in outputs if len(outputs) > 1 else ():
-                    if output.can_step_aside:
-                        output.step_aside()
+                if len(outputs) > 1:
+                    for output in outputs if isinstance(outputs[0], Swapped) else outputs[1:]:
+                        if output.exists():
+                            output.step_aside()
                 for output in outputs:
                     output.commit()
             except BaseException as error:
