@@ -1,6 +1,6 @@
 """What the cells of a column look like. Surveys of any parts of it add up to the survey of the whole."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -56,6 +56,10 @@ NUMBER_LOOKS = {
     ". code": _code(r"\.", ","),
     ", code": _code(",", r"\."),
 }
+_COMMONEST = (
+    ". fraction",
+    r"-?(?:0|[1-9]\d{0,8})\.(?:\d\d?|\d{4,16})|-?0\.0*\d{1,17}",
+)  # Tried first, for speed.
 _OTHER_LOOKS = {
     "missing": NO_VALUE,
     "None": "(?i:None)",  # Not simply missing, as it is also a common name for the control.
@@ -111,54 +115,59 @@ def decimal_mark(options: Mapping[str, str]) -> str | None:
 
 def numerals(cells: pa.Array, options: Mapping[str, str]) -> tuple[pa.Array, pa.Array]:
     """The cells with any number in them in plain characters and without its unit; and the units."""
-    if not pc.any(pc.match_substring_regex(cells, r"[^-+.,\d]")).as_py():
+    if not pc.any(pc.match_substring_regex(cells, r"[^-+.,\de]")).as_py():
         return cells, pa.repeat("", len(cells))
     for wide, plain in _WIDE.items() if not pc.all(pc.string_is_ascii(cells)).as_py() else ():
         cells = pc.replace_substring(cells, wide, plain)
     if (thousands := options.get("thousands", "")) not in ".,":
         cells = pc.replace_substring_regex(cells, rf"\Q{thousands}\E(\d{{3}})", r" \1")
     cells = pc.replace_substring_regex(cells, r"^\((.*\d.*)\)$", r"-\1")  # As accountants write a loss.
-    has_number = pc.match_substring_regex(cells, _WITH_UNIT)
+    if not pc.any(has_number := pc.match_substring_regex(cells, _WITH_UNIT)).as_py():
+        return cells, pa.repeat("", len(cells))
     units = pc.if_else(has_number, pc.replace_substring_regex(cells, _WITH_UNIT, r"\2\4"), "")
     return pc.replace_substring_regex(cells, _WITH_UNIT, r"\1\3"), units
 
 
 def survey(cells: pa.Array, options: Mapping[str, str]) -> Survey:
     values, counts = pc.value_counts(trimmed(cells, options).fill_null("")).flatten()
-    bare, units = numerals(values, options)
-    left, found = np.arange(len(values)), {}  # The values with no look yet.
+    (bare, units), found = numerals(values, options), Survey()
 
-    def count(look: str, which: np.ndarray, examples: pa.Array = values) -> Survey:
-        some = frozenset(examples.take(which).unique()[:_MOST_EXAMPLES].to_pylist())
-        return merged(found, {look: Seen(pc.sum(counts.take(which)).as_py(), some)} if some else {})
+    def count(look: str, which: np.ndarray, shown: pa.Array = values) -> None:
+        if len(which):
+            examples = values.take(which[:_MOST_EXAMPLES]) if shown is values else shown.take(which).unique()
+            seen = Seen(int(counts.to_numpy()[which].sum()), frozenset(examples.to_pylist()))
+            found.update(merged(found, {look: seen}))
 
-    def take_dates(regexes: list[str]) -> None:
-        nonlocal found, left
-        read = [instants(values.take(left), regex) for regex in regexes]
-        looks = np.max([look for _, look in read], axis=0)
-        if len(read) == 2:
-            (by_day, day), (by_month, month) = read
-            found = count("day first", left[day > month])
-            found = count("month first", left[month > day])
-            found = count("either order", left[(day == month) & (day >= 0) & (by_day != by_month)])
-        for position in np.unique(looks[looks >= 0]):
-            found = count(TIME_LOOKS[position], left[looks == position])
-        left = left[looks < 0]
+    def without(looks: Iterable[tuple[str, str]], left: np.ndarray) -> np.ndarray:
+        """Count the values at these positions that have one of the looks, and give back the others."""
+        rest = bare.take(left)
+        for look, regex in looks:
+            if len(left) and (fits := matches(rest, regex).to_numpy(zero_copy_only=False)).any():
+                count(look, left[fits])
+                left, rest = left[~fits], rest.filter(~fits)
+        return left
 
-    def take(looks: dict[str, str]) -> None:
-        nonlocal found, left
-        for look, regex in looks.items():
-            if len(left) and (fits := matches(bare.take(left), regex).to_numpy(zero_copy_only=False)).any():
-                found, left = count(look, left[fits]), left[~fits]
+    def without_dates(regexes: Iterable[str], left: np.ndarray, *, both_orders: bool = False) -> np.ndarray:
+        for regex in regexes:
+            if len(left):
+                micros, looks = instants(values.take(left), regex)
+                if both_orders:
+                    turned, others = instants(values.take(left), MONTH_FIRST)
+                    count("day first", left[looks > others])
+                    count("month first", left[others > looks])
+                    count("either order", left[(looks == others) & (looks >= 0) & (micros != turned)])
+                    looks = np.maximum(looks, others)
+                for position, look in enumerate(TIME_LOOKS):
+                    count(look, left[looks == position])
+                left = left[looks < 0]
+        return left
 
-    for regex in date_patterns(options):
-        take_dates([regex])
-    take(NUMBER_LOOKS)
-    numbers = np.setdiff1d(np.arange(len(values)), left, assume_unique=True)
-    found = count("unit", numbers[pc.not_equal(units, "").to_numpy(zero_copy_only=False)[numbers]], units)
-    found = count("respelt", numbers[pc.not_equal(bare, values).to_numpy(zero_copy_only=False)[numbers]])
-    for regexes in (*([regex] for regex in CLEAR), [DAY_FIRST, MONTH_FIRST]):
-        if len(left):
-            take_dates(regexes)
-    take(_OTHER_LOOKS)
-    return count("text", left)
+    numbers = without_dates(date_patterns(options), np.arange(len(values)))
+    left = without([_COMMONEST, *NUMBER_LOOKS.items()], numbers)
+    if bare is not values:
+        numbers = np.setdiff1d(numbers, left, assume_unique=True)
+        count("unit", np.compress(pc.not_equal(units, "").take(numbers), numbers), units)
+        count("respelt", np.compress(pc.not_equal(bare, values).take(numbers), numbers))
+    left = without_dates([DAY_FIRST], without_dates(CLEAR, left), both_orders=True)
+    count("text", without(_OTHER_LOOKS.items(), left))
+    return found

@@ -60,8 +60,8 @@ class Reading:
     type: pa.DataType
     options: Mapping[str, str]
     role: str | None
+    has_words_for_missing: bool
     decimal: str | None = None  # Where the cells have marks.
-    is_plain: bool = False  # Whether a cast is enough.
     exponent: str = ""  # For percentages.
     order: str = DAY_FIRST
 
@@ -73,11 +73,11 @@ class Reading:
             ]
             values = cells if self.role and "false" not in spaces else text
             return pc.if_else(matches(cells, NO_VALUE if self.role == "arm" else ""), None, values)
-        if self.is_plain:
-            return cells.cast(self.type)
-        cells = pc.if_else(matches(cells, f"{NO_VALUE}|(?i:None)"), None, cells)
-        if pa.types.is_boolean(self.type):
-            return cells.cast(self.type)
+        if self.has_words_for_missing:
+            cells = pc.if_else(matches(cells, f"{NO_VALUE}|(?i:None)"), None, cells)
+        if self.decimal != "," and not (pa.types.is_temporal(self.type) and date_patterns(self.options)):
+            with suppress(pa.ArrowInvalid, pa.ArrowNotImplementedError):
+                return cells.cast(self.type)  # Most columns are written as Arrow expects.
         if pa.types.is_list(self.type):
             bare = pc.replace_substring(pc.replace_substring_regex(cells, r'[][\s"]', ""), "null", "nan")
             return pc.split_pattern(bare, ",").cast(self.type)

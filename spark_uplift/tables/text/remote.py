@@ -104,12 +104,11 @@ def _cells(layout: Layout, keys: list[str], whole: bool, batches: Batches, skipp
             for piece, data in zip(
                 pieces.values.to_pylist(), pc.binary_join(grouped, b"\n").to_pylist(), strict=True
             ):
-                yield piece.split(" ", 1), data + b"\n"
+                yield piece.split(" ", 1), data
 
     for (start, path), run in groupby(runs(), lambda pair: pair[0]):
-        yield from split(
-            (data for _, data in run), layout, unquote(path), keys, skipped, top=start == "0", end=whole
-        )
+        chunks = (b"\n" * (i > 0) + data for i, (_, data) in enumerate(run))
+        yield from split(chunks, layout, unquote(path), keys, skipped, top=start == "0", end=whole)
 
 
 def _surveys(
