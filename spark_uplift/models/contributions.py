@@ -14,8 +14,6 @@ import numpy as np
 from spark_uplift.models.formula import BINS, Formula, Term, ensembles, evaluate, ordered, output, total
 from spark_uplift.models.shapley import TreeShap
 
-COLUMNS = ["uplift_base", "contributions"]
-
 
 def _exp_secant(power: np.ndarray, usual: np.ndarray) -> np.ndarray:
     gap = power - usual

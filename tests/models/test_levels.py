@@ -11,6 +11,9 @@ from spark_uplift.bins import spellings
 from spark_uplift.bins.cuts import learn_bins
 from spark_uplift.bins.features import Binner, Feature, InputColumn
 from spark_uplift.bins.layout import MISSING_BIN, OTHER_BIN
+from spark_uplift.errors import InputError
+from spark_uplift.models.levels import unknown_levels
+from spark_uplift.tables.frames import as_table
 
 CITY = InputColumn("city", "string", True)
 TEXTS = st.lists(st.none() | st.text("oö\u0308\u0323 \u00a0\u202f", max_size=3), min_size=1, max_size=30)
@@ -78,3 +81,31 @@ def test_a_text_is_normalised_once_however_many_rows_have_it(monkeypatch):
     monkeypatch.setattr(spellings, "normal_spelling", lambda text: seen.append(text) or text)
     bins(binner, ["Köln", "Ko\u0308ln", "Oslo", "Bonn", None] * 100)
     assert seen == ["Ko\u0308ln"]
+
+
+LEARNED = [
+    ("city", "string", True, ("Bonn", "Köln")),
+    ("store", "integer", True, (1, 2)),
+    ("age", "integer", False, (30,)),
+]
+BINNER = Binner(
+    tuple(InputColumn(name, kind, categorical) for name, kind, categorical, _ in LEARNED),
+    tuple(Feature(name, name, *rest) for name, *rest in LEARNED),
+)
+NEW_ROWS = pa.table(
+    {"CITY": ["Ko\u0308ln", "Oslo", None, "bonn"], "store": [1, 2, 9, None], "age": [20, 20, 40, 40]}
+)
+
+
+def test_unknown_levels_are_counted_over_every_batch():
+    assert unknown_levels(as_table(pa.concat_tables([NEW_ROWS] * 3)), BINNER) == {"city": 6, "store": 3}
+    assert unknown_levels(as_table(NEW_ROWS.slice(0, 2)), BINNER) == {"city": 1}
+    assert unknown_levels(as_table(NEW_ROWS.slice(0, 0)), BINNER) == {}
+    assert unknown_levels(as_table(NEW_ROWS.set_column(0, "city", pa.nulls(4))), BINNER) == {"store": 1}
+    with pytest.raises(InputError, match="'store' holds string"):
+        unknown_levels(as_table(NEW_ROWS.set_column(1, "store", NEW_ROWS["CITY"])), BINNER)
+
+
+def test_spark_counts_the_same_unknown_levels(spark):
+    df = spark.createDataFrame([tuple(row.values()) for row in NEW_ROWS.to_pylist()], NEW_ROWS.column_names)
+    assert unknown_levels(as_table(df.repartition(2)), BINNER) == {"city": 2, "store": 1}

@@ -233,6 +233,16 @@ def test_the_dialects_that_are_not_run_find_every_spelling_once_translated(diale
         assert [feature.keys.index(key) + 2 for (key,) in found.fetchall()] == list(TEXT_ONLY.bin([texts])[0])
 
 
+def test_duckdb_normalises_the_text_after_a_nul_too():
+    feature = Feature("x", "x", "string", True, ("é", "é\0ö"))
+    with duckdb.connect() as connection:
+        connection.register("_uplift_input", pa.table({"x": ["e\u0301\0o\u0308", "e\u0301", None]}))
+        found = connection.execute(
+            f"SELECT {DIALECTS['duckdb'].value(feature)} FROM _uplift_input"
+        ).fetchall()
+    assert found == [("é\0ö",), ("é",), (None,)]
+
+
 def test_a_hundred_arms_are_exported(rows):
     model = drawn_model("forest", BINNER, [f"arm {k}" for k in range(100)], n_trees=2, depth=1)
     assert_same_scores(in_duckdb(model, rows), expected(model, rows), rows.column_names)

@@ -187,7 +187,12 @@ class DuckDB(Dialect):
     most_case_values = 2_000
     most_array_values = 1_000_000
     first_index = 1
-    normalised = "nfc_normalize({0})"
+    # Its function stops at a NUL.
+    normalised = (
+        "CASE WHEN contains({0}, chr(0)) THEN"
+        " array_to_string([nfc_normalize(part) FOR part IN string_split({0}, chr(0))], chr(0))"
+        " ELSE nfc_normalize({0}) END"
+    )
     days = "({0} - DATE '1970-01-01')"
     microseconds = "epoch_us({0})"
 
