@@ -16,7 +16,6 @@ import support
 from drawn_models import drawn_model
 from postgres_server import PASSWORD
 from psycopg import sql as composed
-from spark_uplift.spark.scoring import transform
 from sqlglot import exp
 
 from spark_uplift import InputError, UpliftTree
@@ -200,7 +199,7 @@ def test_spark_gives_what_transform_does(spark, people, ansi):
     model, before = drawn_model("logit", BINNER, ARMS, n_trees=40), spark.conf.get("spark.sql.ansi.enabled")
     spark.conf.set("spark.sql.ansi.enabled", ansi)
     try:
-        queried, scored = spark.sql(model.to_sql("new_people")), transform(people, model)
+        queried, scored = spark.sql(model.to_sql("new_people")), model.transform(people)
         assert queried.dtypes == scored.dtypes
         wanted = in_spark(scored.orderBy("id")).drop(columns=people.columns)
         assert_same_scores(in_spark(queried), wanted, people.columns)
