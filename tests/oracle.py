@@ -246,7 +246,7 @@ class Criterion:
 
 
 def goes_right(node, level_sets, value):
-    """The rule in core/layout.py, for one bin."""
+    """The rule in bins/layout.py, for one bin."""
     listed = int(level_sets[node["levels"]][value // 8]) >> value % 8 & 1
     return bool(listed) or (value - int(node["shift"])) % 256 > node["threshold"]
 
@@ -281,7 +281,7 @@ def branches(trees, bins, rows, tree=0, local=0):
     )
 
 
-def _pulls(rows):
+def _influences(rows):
     """What each bucket adds to the error of a weighted mean."""
     buckets, centre, total = {}, mean(rows), mass(rows)
     for row in rows:
@@ -294,6 +294,6 @@ def contrast_variance(*terms):
     """Of a sum of (sign, rows) means, with the buckets as independent clusters."""
     totals = {}
     for sign, rows in terms:
-        for bucket, pull in _pulls(rows).items():
-            totals[bucket] = totals.get(bucket, 0) + sign * pull
+        for bucket, influence in _influences(rows).items():
+            totals[bucket] = totals.get(bucket, 0) + sign * influence
     return sum(total**2 for total in totals.values())

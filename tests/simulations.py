@@ -97,19 +97,25 @@ WITHOUT_EFFECT = {
 }
 
 
-def tree_coverage(design, n, runs, level=0.9, **options):
-    """For each run, the share of new rows whose leaf's interval holds that leaf's true average effect."""
-    test, shares = design(TEST_ROWS, TEST_SEED), []
+def leaf_errors(design, n, runs, level=0.9, **options):
+    """For each run, each leaf's error over half its interval's width, and its weight among new rows.
+
+    The truth is the leaf's average effect.
+    """
+    test = design(TEST_ROWS, TEST_SEED)
     weight = test[options["weight_col"]].to_numpy() if "weight_col" in options else np.ones(len(test))
     for seed in range(runs):
         model = support.tree(design(n, seed), seed=seed, **options)
         leaf, segments = model.predict(test).leaf.to_numpy(), model.segments(level)
         mass = np.bincount(leaf, weight, len(segments))
         truth = np.bincount(leaf, weight * test.true_uplift, len(segments)) / mass
-        shares.append(
-            np.average(segments.uplift_lower.le(truth) & segments.uplift_upper.ge(truth), weights=mass)
-        )
-    return np.array(shares)
+        yield ((segments.uplift - truth) / (segments.uplift_upper - segments.uplift)).to_numpy(), mass
+
+
+def tree_coverage(design, n, runs, level=0.9, **options):
+    """For each run, the share of new rows whose leaf's interval holds the truth."""
+    found = leaf_errors(design, n, runs, level, **options)
+    return np.array([np.average(np.abs(errors) <= 1, weights=mass) for errors, mass in found])
 
 
 def forest_coverage(design, n, runs, level=0.95, **options):

@@ -19,17 +19,18 @@ from spark_uplift.booster.losses import BalanceLoss, balance, weights_of, with_m
 from spark_uplift.booster.outcomes import OutcomeScale, fit_outcomes
 from spark_uplift.booster.rounds import Boost, Booster, Layout, fold_of_bags, members_of
 from spark_uplift.errors import InputError, listing
-from spark_uplift.learners.common import needs_rates, swap_changes, weighted_shares
+from spark_uplift.trees.importances import swap_changes
+from spark_uplift.trees.estimands import Estimand
 from spark_uplift.numerics.blas import one_blas_thread
 from spark_uplift.numerics.links import LINKS
 from spark_uplift.numerics.threads import N_CORES
-from spark_uplift.settings import BoostingSettings, Settings
+from spark_uplift.settings import Settings
 from spark_uplift.trees.routing import Ensemble
-from spark_uplift.trees.source import Source, target_for
+from spark_uplift.trees.source import Source
 
 _SAMPLE_ROWS = 300_000
 _SAMPLE_VALUES = 8_000_000
-_THOROUGH = 6  # Boosting's sample is this many times larger, as its model keeps the baseline.
+_THOROUGH = 6  # A thorough sample is this many times larger.
 _FEWEST_ROWS = 100
 _MANY_ROWS = 30_000
 _TAME_SPREADS = 20
@@ -149,12 +150,12 @@ def _find_propensities(
 
 
 @one_blas_thread()
-def fit_adjustment(source: Source, intake: Intake, settings: Settings) -> Adjustment:
+def fit_adjustment(source: Source, intake: Intake, settings: Settings, with_baseline: bool = True, thorough: bool = False) -> Adjustment:
+    """`thorough` is for a model that keeps the baseline, and so repays a better one."""
     census, facts, n_features = source.census, intake.facts, len(intake.binner.features)
-    adjustment = Adjustment(weighted_shares(census), intake.centre, (facts.lowest, facts.highest))
+    adjustment = Adjustment(census.shares, intake.centre, (facts.lowest, facts.highest))
     if not settings.adjust:
         return adjustment
-    thorough = isinstance(settings, BoostingSettings)
     size = max(min(_SAMPLE_ROWS, _SAMPLE_VALUES // n_features) * (_THOROUGH if thorough else 1), 30_000)
     select = partial(Block.in_shard_keys, first=0, stop=-(-N_SHARD_KEYS * size // census.n_rows))
     rows = source.collect(select, "sampling rows to adjust with").in_canonical_order()
@@ -166,7 +167,7 @@ def fit_adjustment(source: Source, intake: Intake, settings: Settings) -> Adjust
     layout = Layout.of(rows, intake.binner.features, source.profile, N_CORES)
     if settings.propensity_col is None:
         adjustment = _find_propensities(adjustment, rows, layout, facts.arms, n_folds, settings.seed)
-    if needs_rates(settings):
+    if not with_baseline:
         return adjustment
     reach = _TAME_SPREADS * intake.spread
     limits = max(intake.centre - reach, facts.lowest), min(intake.centre + reach, facts.highest)
@@ -184,15 +185,20 @@ def fit_adjustment(source: Source, intake: Intake, settings: Settings) -> Adjust
     )
 
 
-def adjust(source: Source, intake: Intake, settings: Settings) -> tuple[Source, Adjustment]:
+def adjust(
+    source: Source,
+    intake: Intake,
+    settings: Settings,
+    estimand: Estimand,
+    thorough: bool = False,
+    keeps_shard_keys: bool = False,
+) -> tuple[Source, Adjustment]:
     """The source to use from now on, with weights and baselines where there are any."""
-    adjustment = fit_adjustment(source, intake, settings)
+    adjustment = fit_adjustment(source, intake, settings, estimand.takes_baseline, thorough)
     if not adjustment.baselines and not adjustment.propensities:
         return source, adjustment
     weight, shares = intake.largest_weight, adjustment.shares
     if adjustment.propensities:
         weight = (weight or 1) * shares.max() * np.sum(1 / shares)
-    target = target_for(intake, weight, bool(adjustment.baselines), source.coarse)
-    return source.rewritten(
-        adjustment.apply, target, isinstance(settings, BoostingSettings), "adjusting the rows"
-    ), adjustment
+    target = estimand.target(intake, weight, bool(adjustment.baselines))
+    return source.rewritten(adjustment.apply, target, keeps_shard_keys, "adjusting the rows"), adjustment

@@ -1,14 +1,13 @@
 """The shapes and codes that every stage shares.
 
-A *cell* is four int64 sums over some rows, in fixed point (see `cells`). A node's sums are
+A *cell* is a few int64 sums over some rows, one in each *channel* (see `trees.targets`). A node's sums are
 `[arm, channel]`, and a histogram is `[node, feature, arm, bin, channel]`. Arm 0 is the control.
 """
 
 import numpy as np
 
-ROWS, WEIGHT, SUM, SQUARES = range(4)
-N_CHANNELS = 4
-CELL_BYTES = 8 * N_CHANNELS
+ROWS, WEIGHT = range(2)  # Every cell's first channels.
+SUM, SQUARES = range(2, 4)  # Those that follow in the sums of one outcome.
 
 N_BINS = 256
 MISSING_BIN = 0

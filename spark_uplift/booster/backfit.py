@@ -13,6 +13,7 @@ from spark_uplift.booster.losses import Loss, directions
 from spark_uplift.booster.smoother import fit_curve
 from spark_uplift.numerics.jit import kernel
 from spark_uplift.numerics.sums import sums_by
+from spark_uplift.numerics.threads import stop_if_abandoned
 from spark_uplift.trees.routing import Ensemble, Trees
 
 Curves = dict[int, np.ndarray]  # By feature: scores [bin, group]
@@ -118,6 +119,7 @@ def fit_curves(
             break
         moved = 0.0
         for index, feature in enumerate(features):
+            stop_if_abandoned()
             # Once the noise has fallen, an unlikely feature gets another look every third sweep.
             open_ways = np.flatnonzero((probability[index] > _NEGLIGIBLE / 3) | (sweep % 3 == 1))
             if not len(open_ways):
@@ -127,10 +129,12 @@ def fit_curves(
             before = (fitted[index] + level).T @ ways
             for k in open_ways:
                 precision, old = weight @ ways[k] ** 2 / noise[k], fitted[index][k]
-                pull = residual @ ways[k] / noise[k] + precision * old
-                curve, probability[index, k] = fit_curve(feature, bases[index], pull, precision, inclusion)
+                gradient = residual @ ways[k] / noise[k] + precision * old
+                curve, probability[index, k] = fit_curve(
+                    feature, bases[index], gradient, precision, inclusion
+                )
                 change = (curve * (probability[index, k] > _NEGLIGIBLE) - old).clip(-reach, reach)
-                lift = np.clip(pull.sum() / max(precision.sum(), 1e-300), -reach, reach)
+                lift = np.clip(gradient.sum() / max(precision.sum(), 1e-300), -reach, reach)
                 moved += precision @ (change + lift) ** 2
                 residual = residual - weight * np.outer(change + lift, ways[k])
                 level[k] += lift

@@ -46,16 +46,16 @@ class Loss(Protocol):
 @kernel
 def measure_problem(w: np.ndarray, y: np.ndarray) -> tuple[float, float, float, float, float]:
     """The largest w, |wy| and wy², the mean w, and `chance_gain`."""
-    most_w = most_pull = most_square = weight = squares = 0.0
+    most_w = most_gradient = most_square = weight = squares = 0.0
     for i in range(len(w)):
-        pull = w[i] * y[i]
-        most_w, most_pull, most_square = (
+        gradient = w[i] * y[i]
+        most_w, most_gradient, most_square = (
             max(most_w, w[i]),
-            max(most_pull, abs(pull)),
-            max(most_square, pull * y[i]),
+            max(most_gradient, abs(gradient)),
+            max(most_square, gradient * y[i]),
         )
-        weight, squares = weight + w[i], squares + pull * pull
-    return most_w, most_pull, most_square, weight / len(w), squares / max(weight, 1e-300)
+        weight, squares = weight + w[i], squares + gradient * gradient
+    return most_w, most_gradient, most_square, weight / len(w), squares / max(weight, 1e-300)
 
 
 def chance_gain(w: np.ndarray, y: np.ndarray) -> float:

@@ -16,6 +16,7 @@ from spark_uplift.booster.losses import Loss, chance_gain, directions, own_score
 from spark_uplift.booster.smoother import fit_curve
 from spark_uplift.numerics.statistics import ratio
 from spark_uplift.numerics.sums import sums_by
+from spark_uplift.numerics.threads import stop_if_abandoned
 from spark_uplift.trees.routing import Ensemble
 
 if TYPE_CHECKING:
@@ -68,13 +69,14 @@ class _Fitter:
         if len(lined) > 1 and len(self.ways) == 1:
             some = slice(None, None, len(self.rows) * len(lined) ** 2 // _SCREENED_VALUES + 1)
             lines = np.array([self.layout.bases[f][1][:, 0].take(self.rows.bins[f, some]) for f in lined])
-            pulls = (self.w * self.y * self.ways[0].take(self.rows.arm))[some]
-            gains = np.triu(np.einsum("ir,jr->ij", lines * pulls, lines) ** 2, 1)
+            gradients = (self.w * self.y * self.ways[0].take(self.rows.arm))[some]
+            gains = np.triu(np.einsum("ir,jr->ij", lines * gradients, lines) ** 2, 1)
             feature = lined[gains.argmax() // len(lined)]
             yield self.ways[0], _Factor(feature, self.layout.bases[feature][1][:, 0])
 
     def partner(self, way: np.ndarray, factor: _Factor, among: Sequence[int]) -> _Factor | None:
         """The curve that best multiplies `factor`, if one is more likely than not."""
+        stop_if_abandoned()
         multiplier = way.take(self.rows.arm) * factor.curve.take(self.rows.bins[factor.feature])
         precisions = self.w * multiplier**2
         steps = ratio(self.y * multiplier, multiplier**2)  # What each row alone says of the curve.
@@ -83,10 +85,12 @@ class _Fitter:
         for index in among if noise else ():
             feature = self.layout.features[index]
             sums = sums_by(self.rows.bins[index], feature.n_bins, [steps], weight=precisions)
-            precision, pull = sums.T / noise
-            curve, probability = fit_curve(feature, self.layout.bases[index], pull, precision, self.inclusion)
-            if probability > 0.5 and pull @ curve > most:
-                best, most = _Factor(index, curve), pull @ curve
+            precision, gradient = sums.T / noise
+            curve, probability = fit_curve(
+                feature, self.layout.bases[index], gradient, precision, self.inclusion
+            )
+            if probability > 0.5 and gradient @ curve > most:
+                best, most = _Factor(index, curve), gradient @ curve
         return best
 
     def product(self, way: np.ndarray, seed: _Factor) -> Ensemble | None:

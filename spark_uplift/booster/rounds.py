@@ -18,12 +18,13 @@ from spark_uplift.booster.smoother import bases_of
 from spark_uplift.booster.terms import Terms
 from spark_uplift.numerics.hashes import hash_of
 from spark_uplift.numerics.threads import in_parallel
-from spark_uplift.trees.cells import Target
-from spark_uplift.trees.criteria import Rules
+from spark_uplift.trees.criteria import ArmCriterion
 from spark_uplift.trees.grower import grow
 from spark_uplift.trees.growth import Plan
 from spark_uplift.trees.routing import Ensemble
 from spark_uplift.trees.source import Source
+from spark_uplift.trees.splits import Rules
+from spark_uplift.trees.targets import OutcomeSums
 
 _ROUNDS_AT_ONCE = 4
 
@@ -141,23 +142,16 @@ class Booster:
         """Grow a tree and add it to the scores. Also returns the noise's variance."""
         rows, shares = member.training, self.loss.shares
         w, y = self.loss.linearised(rows, scores.training)
-        most_w, most_pull, most_square, mean_w, noise = measure_problem(w, y)
-        target = Target.from_largest(len(rows), most_w, most_pull, most_square)
+        most_w, most_gradient, most_square, mean_w, noise = measure_problem(w, y)
+        target = OutcomeSums.from_largest(len(rows), most_w, most_gradient, most_square)
         source = Source.local(
             [rows.with_values(outcome=y, weight=w)], self.layout.profile, target, len(shares), 1
         )
 
         ridge = max(20 * mean_w, 5 * noise)
         least_gain = boost.significance * noise * max(len(shares) - 1, 1) ** 0.5
-        rules = Rules(
-            self.loss.criterion,
-            boost.min_leaf,
-            boost.min_arm,
-            shares,
-            least_gain,
-            shrinkage=ridge,
-            noise=noise,
-        )
+        criterion = ArmCriterion(self.loss.criterion, boost.min_arm, shares, shrinkage=ridge, noise=noise)
+        rules = Rules(boost.min_leaf, least_gain, criterion)
         seed = int(hash_of(self.seed, number, member.bags.argmin()) >> np.uint64(1))
         bags = draw_bags(member.bags, max(round(boost.subsample * member.bags.sum()), 1), np.array([seed]))
         grown = grow(

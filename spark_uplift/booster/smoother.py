@@ -89,18 +89,18 @@ def _mixture(log_weights: np.ndarray) -> tuple[float, np.ndarray]:
     return top + np.log(weights.sum()), weights / weights.sum()
 
 
-def _smooth(basis: np.ndarray, pull: np.ndarray, precision: np.ndarray) -> Shape:
+def _smooth(basis: np.ndarray, gradient: np.ndarray, precision: np.ndarray) -> Shape:
     n_waves = basis.shape[1]
     basis = basis - precision @ basis / precision.sum()
     gram = basis.T @ (precision[:, None] * basis)
     orthonormal = basis @ np.linalg.inv(np.linalg.cholesky(gram + 1e-6 * precision.sum() * np.eye(n_waves))).T
-    z, variances = pull @ orthonormal, _VARIANCES[:, :n_waves]
+    z, variances = gradient @ orthonormal, _VARIANCES[:, :n_waves]
     kept = variances / (1 + variances)
     evidence, weights = _mixture(_WAVE_PRIOR + (kept @ z**2 + np.log1p(-kept).sum(axis=1)) / 2)
     return Shape(evidence, orthonormal @ (weights @ kept * z))
 
 
-def _contrasts(pull: np.ndarray, inside: np.ndarray, total: float) -> tuple[float, np.ndarray]:
+def _contrasts(gradient: np.ndarray, inside: np.ndarray, total: float) -> tuple[float, np.ndarray]:
     """Of several sets of bins, one differs from the rest: the evidence, and each set's expected difference."""
     information = inside * (total - inside) / total
     information[information < 1e-9 * total] = 0
@@ -108,20 +108,20 @@ def _contrasts(pull: np.ndarray, inside: np.ndarray, total: float) -> tuple[floa
     variances = 4 * _SIZES[:, None] * information / total
     kept = variances / (1 + variances)
     log_prior = _SIZE_PRIOR[:, None] + np.log(ratio(share, share.sum()) + 1e-300)
-    evidence, weights = _mixture(log_prior + (kept * ratio(pull**2, information) + np.log1p(-kept)) / 2)
-    return evidence, (weights * kept).sum(axis=0) * ratio(pull, information)
+    evidence, weights = _mixture(log_prior + (kept * ratio(gradient**2, information) + np.log1p(-kept)) / 2)
+    return evidence, (weights * kept).sum(axis=0) * ratio(gradient, information)
 
 
-def _one_step(pull: np.ndarray, precision: np.ndarray) -> Shape:
-    evidence, steps = _contrasts(np.cumsum(pull), np.cumsum(precision), precision.sum())
+def _one_step(gradient: np.ndarray, precision: np.ndarray) -> Shape:
+    evidence, steps = _contrasts(np.cumsum(gradient), np.cumsum(precision), precision.sum())
     return Shape(evidence, np.cumsum(steps[::-1])[::-1])
 
 
-def _every_level(pull: np.ndarray, precision: np.ndarray) -> Shape:
+def _every_level(gradient: np.ndarray, precision: np.ndarray) -> Shape:
     variances = _SIZES[:, None] / precision.sum()
     kept = variances * precision / (1 + variances * precision)
-    means = kept * ratio(pull, precision)
-    evidence, weights = _mixture(_SIZE_PRIOR + (means @ pull + np.log1p(-kept).sum(axis=1)) / 2)
+    means = kept * ratio(gradient, precision)
+    evidence, weights = _mixture(_SIZE_PRIOR + (means @ gradient + np.log1p(-kept).sum(axis=1)) / 2)
     return Shape(evidence, weights @ means)
 
 
@@ -135,32 +135,32 @@ def _averaged(
 
 
 def fit_curve(
-    feature: Feature, bases: list[np.ndarray], pull: np.ndarray, precision: np.ndarray, inclusion: float
+    feature: Feature, bases: list[np.ndarray], gradient: np.ndarray, precision: np.ndarray, inclusion: float
 ) -> tuple[np.ndarray, float]:
     """A curve of mean zero, and the probability that there is one.
 
-    Bin b alone would say pull[b] / precision[b], with variance 1 / precision[b]. `inclusion` is the prior
+    Bin b alone would say gradient[b] / precision[b], with variance 1 / precision[b]. `inclusion` is the prior
     probability of a curve.
     """
     if np.count_nonzero(precision) < 2:
-        return np.zeros(len(pull)), 0.0
-    pull = pull - precision * pull.sum() / precision.sum()
+        return np.zeros(len(gradient)), 0.0
+    gradient = gradient - precision * gradient.sum() / precision.sum()
     if not bases:
-        shapes = [_every_level(pull, precision), Shape(*_contrasts(pull, precision, precision.sum()))]
+        shapes = [_every_level(gradient, precision), Shape(*_contrasts(gradient, precision, precision.sum()))]
         curve, probability = _averaged(shapes, [0.6, 0.4], precision, inclusion)
         return curve * (precision > 0), probability
 
     # Missing values have no place on the line: they differ from the rest, or not, on their own.
-    missing = np.arange(len(pull)) == MISSING_BIN
+    missing = np.arange(len(gradient)) == MISSING_BIN
     present = np.where(missing, 0, precision)
-    curve, probability = np.zeros(len(pull)), 0.0
+    curve, probability = np.zeros(len(gradient)), 0.0
     if np.count_nonzero(present) > 1:
-        within = np.where(missing, 0, pull - present * pull[~missing].sum() / present.sum())
+        within = np.where(missing, 0, gradient - present * gradient[~missing].sum() / present.sum())
         shapes = [*(_smooth(basis, within, present) for basis in bases), _one_step(within, present)]
         curve, probability = _averaged(shapes, [*[0.7 / len(bases)] * len(bases), 0.3], present, inclusion)
         curve[missing] = 0
     if precision[MISSING_BIN] > 0:
-        evidence, difference = _contrasts(pull[missing], precision[missing], precision.sum())
+        evidence, difference = _contrasts(gradient[missing], precision[missing], precision.sum())
         _, (_, differs) = _mixture(np.log([1 - inclusion, inclusion]) + np.array([0, evidence]))
         curve += differs * difference * (missing - precision[MISSING_BIN] / precision.sum())
         probability = max(probability, differs)

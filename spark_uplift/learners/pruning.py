@@ -6,7 +6,7 @@ import numpy as np
 
 from spark_uplift.bins.layout import ROWS, WEIGHT
 from spark_uplift.numerics.statistics import ratio
-from spark_uplift.trees.estimates import GroupedMeans, arm_means, over_control
+from spark_uplift.trees.estimands import Estimand
 from spark_uplift.trees.growth import Grown
 from spark_uplift.trees.routing import Trees
 
@@ -24,11 +24,10 @@ class _Contrasts(NamedTuple):
     weight: np.ndarray  # [inner node, 1]: left weight times right weight, over their sum
 
 
-def _contrasts(left: np.ndarray, sums: np.ndarray) -> _Contrasts:
-    effects, weights = over_control(arm_means(sums)), sums[..., WEIGHT].sum(axis=1, keepdims=True)
+def _contrasts(estimand: Estimand, left: np.ndarray, sums: np.ndarray) -> _Contrasts:
+    (effects, defined), weights = estimand.effects(sums), sums[..., WEIGHT].sum(axis=1, keepdims=True)
     harmonic = ratio(weights[left] * weights[left + 1], weights[left] + weights[left + 1])
-    complete = (sums[left, :, WEIGHT] > 0) & (sums[left + 1, :, WEIGHT] > 0)
-    return _Contrasts((effects[left] - effects[left + 1]) * (complete[:, 1:] & complete[:, :1]), harmonic)
+    return _Contrasts((effects[left] - effects[left + 1]) * (defined[left] & defined[left + 1]), harmonic)
 
 
 def _kept_splits(trees: Trees, gains: np.ndarray, penalties: np.ndarray) -> np.ndarray:
@@ -45,7 +44,7 @@ def _kept_splits(trees: Trees, gains: np.ndarray, penalties: np.ndarray) -> np.n
 
 
 def cross_validated(
-    grown: Grown, sums: np.ndarray, held_out: np.ndarray, honest: bool, own_gains: bool
+    estimand: Estimand, grown: Grown, sums: np.ndarray, held_out: np.ndarray, honest: bool, own_gains: bool
 ) -> np.ndarray:
     """Athey and Imbens's cost-complexity pruning: which nodes of tree 0 to collapse.
 
@@ -58,7 +57,7 @@ def cross_validated(
     left, n_main = trees.left[inner], trees.start[1]
     if not (inner < n_main).any():
         return np.zeros(n_main, bool)
-    fitted = _contrasts(left, sums)
+    fitted = _contrasts(estimand, left, sums)
     gains = np.zeros(len(trees.nodes))
     gains[inner] = grown.gains[inner] if own_gains else (fitted.weight * fitted.difference**2).sum(axis=1)
     gains /= np.repeat(sums[trees.start[:-1], :, WEIGHT].sum(axis=1), np.diff(trees.start))
@@ -67,11 +66,10 @@ def cross_validated(
     )  # From the root alone to the whole tree.
     kept = _kept_splits(trees, gains, penalties)
 
-    grouped = GroupedMeans.of(held_out)
-    seen = _contrasts(left, held_out.sum(axis=1))
-    variance = (over_control(grouped.influence[left] - grouped.influence[left + 1]) ** 2).sum(axis=1)
-    supported = grouped.supported[left] & grouped.supported[left + 1]
-    weight = seen.weight * (supported[:, 1:] & supported[:, :1])
+    influence, supported = estimand.influence(held_out)
+    seen = _contrasts(estimand, left, held_out.sum(axis=1))
+    variance = ((influence[left] - influence[left + 1]) ** 2).sum(axis=1)
+    weight = seen.weight * (supported[left] & supported[left + 1])
     agreement = weight * fitted.difference * seen.difference
     agreement_variance = (weight * fitted.difference) ** 2 * variance
     if honest:  # The leaves will be estimated afresh, on N_FOLDS times as many rows as a fold has.
@@ -98,17 +96,16 @@ def cross_validated(
     return ~(kept[:n_main, chosen] & found)
 
 
-def validated(trees: Trees, sums: np.ndarray, held_out: np.ndarray) -> np.ndarray:
+def validated(estimand: Estimand, trees: Trees, sums: np.ndarray, held_out: np.ndarray) -> np.ndarray:
     """Rzepakowski and Jaroszewicz's pruning: which nodes to collapse.
 
     A node is worth its largest effect, as the validation rows show it and signed as training saw it.
     A subtree stays only if its leaves are together worth more than its root.
     """
     nodes = np.arange(len(sums))
-    effects, seen = over_control(arm_means(sums)), over_control(arm_means(held_out))
+    effects, seen = estimand.effects(sums)[0], np.multiply(*estimand.effects(held_out))
     strongest = np.abs(effects).argmax(axis=1)
     rows = held_out[:, 1:, ROWS] + held_out[:, :1, ROWS]
-    seen *= (held_out[:, 1:, WEIGHT] > 0) & (held_out[:, :1, WEIGHT] > 0)
     worth = np.zeros_like(effects)  # By treatment, since each is weighted by its own rows.
     worth[nodes, strongest] = (rows * np.sign(effects) * seen)[nodes, strongest]
     collapse = np.zeros(len(sums), bool)

@@ -1,4 +1,4 @@
-"""What a split gains. Each criterion is one function of the sums of a node and of its two children.
+"""What a split gains, for the sums of one outcome by arm: one function of a node and its two children.
 
 `left`, `right` and `node` are `[arm, channel]` in real units. docs/methods.md derives the formulas.
 """
@@ -10,6 +10,7 @@ import numpy as np
 
 from spark_uplift.bins.layout import ROWS, SQUARES, SUM, WEIGHT
 from spark_uplift.numerics.jit import inline, kernel
+from spark_uplift.trees.targets import Target
 
 # The first nine are in the order of settings.CRITERIA. The last three are boosting's own.
 CAUSAL, KL, ED, CHI2, CTS, DDP, IDDP, IT, CIT, REGRESSION, CONTRAST, BALANCE = range(12)
@@ -17,21 +18,7 @@ FOR_BINARY_OUTCOMES = (KL, ED, CHI2, DDP, IDDP)
 
 FREE_LEVELS = 4  # Sorting this many levels gains no more by chance than an ordered feature does.
 _TINY = 1e-300
-
-
-class Rules(NamedTuple):
-    """A criterion and its limits. The types are fixed, so that the kernels compile once."""
-
-    criterion: int
-    min_leaf: int
-    min_arm: int
-    shares: np.ndarray  # Each arm's share of the whole experiment.
-    min_gain: float = 0.0
-    variance_penalty: float = 0.0  # causal: 1 + structure rows / estimation rows if honest, else 0.
-    normalize: bool = True
-    control_emphasis: float = 1.0
-    shrinkage: float = 0.0  # cts: the parent's weight in rows. Boosting: the ridge, in weight.
-    noise: float = 0.0  # Boosting: the gain that one fitted parameter makes by chance.
+_LEVEL_PRIOR_ROWS = 5.0  # Shrinks a rare level towards the middle of the order.
 
 
 @inline
@@ -66,16 +53,16 @@ def _effect_noise(sums: np.ndarray, arm: int, shares: np.ndarray) -> float:
 
 
 @inline
-def _causal(rules: Rules, left: np.ndarray, right: np.ndarray, node: np.ndarray, prior: np.ndarray) -> float:
+def _causal(options: Any, left: np.ndarray, right: np.ndarray, node: np.ndarray) -> float:
     """Athey and Imbens, with effects measured from the node's own, so that a constant effect gains nothing."""
     gain = 0.0
     for arm in range(1, len(node)):
         effect = _effect(node, arm)
         gain += total(left, WEIGHT) * (_effect(left, arm) - effect) ** 2
         gain += total(right, WEIGHT) * (_effect(right, arm) - effect) ** 2
-        if rules.variance_penalty:
-            added = _effect_noise(left, arm, rules.shares) + _effect_noise(right, arm, rules.shares)
-            gain -= rules.variance_penalty * (added - _effect_noise(node, arm, rules.shares))
+        if options.variance_penalty:
+            added = _effect_noise(left, arm, options.shares) + _effect_noise(right, arm, options.shares)
+            gain -= options.variance_penalty * (added - _effect_noise(node, arm, options.shares))
     return gain
 
 
@@ -135,48 +122,18 @@ def _normaliser(criterion: int, emphasis: float, left: np.ndarray, node: np.ndar
 
 
 @inline
-def _divergence_gain(
-    rules: Rules, left: np.ndarray, right: np.ndarray, node: np.ndarray, prior: np.ndarray
-) -> float:
-    criterion, emphasis = rules.criterion, rules.control_emphasis
+def _divergence_gain(options: Any, left: np.ndarray, right: np.ndarray, node: np.ndarray) -> float:
+    criterion, emphasis = options.code, options.control_emphasis
     share = total(left, WEIGHT) / total(node, WEIGHT)
     gain = share * arm_divergence(criterion, emphasis, left) + (1 - share) * arm_divergence(
         criterion, emphasis, right
     )
     gain -= arm_divergence(criterion, emphasis, node)
-    return gain / _normaliser(criterion, emphasis, left, node) if rules.normalize else gain
+    return gain / _normaliser(criterion, emphasis, left, node) if options.normalize else gain
 
 
 @inline
-def _shrunk_mean(sums: np.ndarray, arm: int, prior: float, min_rows: int, shrinkage: float) -> float:
-    n = sums[arm, ROWS]
-    if n < min_rows or sums[arm, WEIGHT] <= 0:
-        return prior
-    return (n * mean(sums, arm) + shrinkage * prior) / (n + shrinkage)
-
-
-@kernel
-def shrink_means(sums: np.ndarray, priors: np.ndarray, min_rows: int, shrinkage: float) -> None:
-    """Replace `priors[node, arm]`, the parents' estimates, with the nodes' own, as CTS makes them."""
-    for node in range(len(sums)):
-        for arm in range(sums.shape[1]):
-            priors[node, arm] = _shrunk_mean(sums[node], arm, priors[node, arm], min_rows, shrinkage)
-
-
-@inline
-def _cts(rules: Rules, left: np.ndarray, right: np.ndarray, node: np.ndarray, prior: np.ndarray) -> float:
-    """Zhao, Fang and Simchi-Levi: the rise in expected response when each child gets its best arm."""
-    best_left = best_right = best = -np.inf
-    for arm in range(len(node)):
-        best_left = max(best_left, _shrunk_mean(left, arm, prior[arm], rules.min_arm, rules.shrinkage))
-        best_right = max(best_right, _shrunk_mean(right, arm, prior[arm], rules.min_arm, rules.shrinkage))
-        best = max(best, prior[arm])
-    share = total(left, WEIGHT) / total(node, WEIGHT)
-    return share * (best_left - best) + (1 - share) * (best_right - best)
-
-
-@inline
-def _ddp(rules: Rules, left: np.ndarray, right: np.ndarray, node: np.ndarray, prior: np.ndarray) -> float:
+def _ddp(left: np.ndarray, right: np.ndarray, node: np.ndarray) -> float:
     """Hansotia and Rukstales: the difference between the children's effects."""
     gain = 0.0
     for arm in range(1, len(node)):
@@ -185,7 +142,7 @@ def _ddp(rules: Rules, left: np.ndarray, right: np.ndarray, node: np.ndarray, pr
 
 
 @inline
-def _iddp(rules: Rules, left: np.ndarray, right: np.ndarray, node: np.ndarray, prior: np.ndarray) -> float:
+def _iddp(options: Any, left: np.ndarray, right: np.ndarray, node: np.ndarray) -> float:
     """Rößler, Guse and Schoder: that difference less the node's own effect, normalised by entropies."""
     gain = 0.0
     for arm in range(1, len(node)):
@@ -194,12 +151,12 @@ def _iddp(rules: Rules, left: np.ndarray, right: np.ndarray, node: np.ndarray, p
         normaliser = 0.5 + _impurity(IDDP, treated) * 2 * (1 + excess) / 3
         normaliser += treated * _impurity(IDDP, left[arm, ROWS] / node[arm, ROWS])
         normaliser += (1 - treated) * _impurity(IDDP, left[0, ROWS] / node[0, ROWS])
-        gain += excess / normaliser if rules.normalize else excess
+        gain += excess / normaliser if options.normalize else excess
     return gain
 
 
 @inline
-def _it(rules: Rules, left: np.ndarray, right: np.ndarray, node: np.ndarray, prior: np.ndarray) -> float:
+def _it(left: np.ndarray, right: np.ndarray, node: np.ndarray) -> float:
     """Su and others' interaction tree: the squared t statistic of the interaction."""
     gain = 0.0
     for arm in range(1, len(node)):
@@ -224,7 +181,7 @@ def _log_likelihood(sums: np.ndarray, least_variance: float) -> float:
 
 
 @inline
-def _cit(rules: Rules, left: np.ndarray, right: np.ndarray, node: np.ndarray, prior: np.ndarray) -> float:
+def _cit(left: np.ndarray, right: np.ndarray, node: np.ndarray) -> float:
     """Su and others' causal inference tree: the likelihood ratio of outcomes and assignment together."""
     # A child with one outcome throughout would have infinite likelihood.
     floor = max(1e-3 * _variance(node, 0), _TINY)
@@ -232,58 +189,133 @@ def _cit(rules: Rules, left: np.ndarray, right: np.ndarray, node: np.ndarray, pr
 
 
 @inline
-def _explained(rules: Rules, sums: np.ndarray) -> float:
+def _explained(options: Any, sums: np.ndarray) -> float:
     """The fall in squared loss from a node's Newton step."""
     weight = total(sums, WEIGHT)
     value = 0.0
-    if rules.criterion == REGRESSION:
-        return sums[0, SUM] ** 2 / (weight + rules.shrinkage)
-    if rules.criterion == CONTRAST:  # Of the R-loss: only differences between the arms count.
+    if options.code == REGRESSION:
+        return sums[0, SUM] ** 2 / (weight + options.shrinkage)
+    if options.code == CONTRAST:  # Of the R-loss: only differences between the arms count.
         level = total(sums, SUM) / weight
         for arm in range(len(sums)):
             value += (sums[arm, SUM] - level * sums[arm, WEIGHT]) ** 2 / (
-                sums[arm, WEIGHT] + rules.shrinkage * rules.shares[arm]
+                sums[arm, WEIGHT] + options.shrinkage * options.shares[arm]
             )
         return value
     for arm in range(len(sums)):  # Of the imbalance between the arms' weights.
-        value += (sums[arm, WEIGHT] - rules.shares[arm] * weight) ** 2 / rules.shares[arm]
-    return value / (weight + rules.shrinkage)
+        value += (sums[arm, WEIGHT] - options.shares[arm] * weight) ** 2 / options.shares[arm]
+    return value / (weight + options.shrinkage)
+
+
+class ArmCriterion(NamedTuple):
+    """A `splits.Criterion` whose gain is chosen by `code`, so that the scan compiles once for all of them."""
+
+    code: int
+    min_arm: int
+    shares: np.ndarray  # Each arm's share of the whole experiment.
+    variance_penalty: float = 0.0  # causal: 1 + structure rows / estimation rows if honest, else 0.
+    normalize: bool = True
+    control_emphasis: float = 1.0
+    shrinkage: float = 0.0  # Boosting: the ridge, in weight. cts: the parent's weight, in rows.
+    noise: float = 0.0  # Boosting: the gain that one fitted parameter makes by chance.
+
+    def splittable(self, sums: np.ndarray, target: Target) -> np.ndarray:
+        return sums[..., ROWS].min(axis=1) >= 2 * self.min_arm
+
+    def priors(self, sums: np.ndarray, target: Target, parents: np.ndarray | None) -> np.ndarray:
+        return np.empty((len(sums), 0))
+
+    def allows(self, left: np.ndarray, node: np.ndarray) -> bool:
+        allowed = True
+        for arm in range(len(node)):
+            rows, weight = left[arm, ROWS], left[arm, WEIGHT]
+            allowed &= min(rows, node[arm, ROWS] - rows) >= self.min_arm
+            allowed &= (weight > 0) & (weight < node[arm, WEIGHT])
+        return allowed
+
+    def gain(self, left: np.ndarray, right: np.ndarray, node: np.ndarray, prior: np.ndarray) -> float:
+        if self.code == CAUSAL:
+            return _causal(self, left, right, node)
+        if self.code >= REGRESSION:
+            return _explained(self, left) + _explained(self, right) - _explained(self, node)
+        if self.code == DDP:
+            return _ddp(left, right, node)
+        if self.code == IDDP:
+            return _iddp(self, left, right, node)
+        if self.code == IT:
+            return _it(left, right, node)
+        if self.code == CIT:
+            return _cit(left, right, node)
+        return _divergence_gain(self, left, right, node)
+
+    def n_orders(self, node: np.ndarray) -> int:
+        return max(len(node) - 1, 1)
+
+    def level_key(self, level: np.ndarray, node: np.ndarray, order: int) -> float:
+        """A level's effect for one treatment, or what stands for it where the criterion has no effects."""
+        arm, key = min(order + 1, len(node) - 1), 0.0
+        prior = _LEVEL_PRIOR_ROWS * total(node, WEIGHT) / total(node, ROWS)
+        if self.code == BALANCE:
+            return (level[arm, WEIGHT] + prior * self.shares[arm]) / (total(level, WEIGHT) + prior)
+        for group, sign in ((arm, 1.0), (0, -1.0 if arm else 0.0)):
+            if node[group, WEIGHT] > 0:
+                key += sign * (level[group, SUM] + prior * mean(node, group)) / (level[group, WEIGHT] + prior)
+        return key
+
+    def sorting_penalty(self, node: np.ndarray, order: int, n_levels: int) -> float:
+        """Halving normal noise at its middle explains 2/π of its variance. Without this, a string with
+        hundreds of meaningless levels would win every split."""
+        arm = min(order + 1, len(node) - 1)
+        noise = _effect_noise(node, arm, self.shares) if self.code == CAUSAL else self.noise
+        return 2 / math.pi * max(n_levels - FREE_LEVELS, 0) * noise
 
 
 @inline
-def _boosting(
-    rules: Rules, left: np.ndarray, right: np.ndarray, node: np.ndarray, prior: np.ndarray
-) -> float:
-    return _explained(rules, left) + _explained(rules, right) - _explained(rules, node)
+def _shrunk_mean(sums: np.ndarray, arm: int, prior: float, min_rows: int, shrinkage: float) -> float:
+    n = sums[arm, ROWS]
+    if n < min_rows or sums[arm, WEIGHT] <= 0:
+        return prior
+    return (n * mean(sums, arm) + shrinkage * prior) / (n + shrinkage)
 
 
-@inline
-def split_gain(rules: Rules, left: Any, right: Any, node: Any, prior: Any) -> float:
-    """`prior` is the node's estimate for each arm, as `shrink_means` gives it."""
-    criterion = rules.criterion
-    if criterion == CAUSAL:
-        return _causal(rules, left, right, node, prior)
-    if criterion >= REGRESSION:
-        return _boosting(rules, left, right, node, prior)
-    if criterion == CTS:
-        return _cts(rules, left, right, node, prior)
-    if criterion == DDP:
-        return _ddp(rules, left, right, node, prior)
-    if criterion == IDDP:
-        return _iddp(rules, left, right, node, prior)
-    if criterion == IT:
-        return _it(rules, left, right, node, prior)
-    if criterion == CIT:
-        return _cit(rules, left, right, node, prior)
-    return _divergence_gain(rules, left, right, node, prior)
+@kernel
+def _shrink_means(sums: np.ndarray, means: np.ndarray, min_rows: int, shrinkage: float) -> None:
+    for node in range(len(sums)):
+        for arm in range(sums.shape[1]):
+            means[node, arm] = _shrunk_mean(sums[node], arm, means[node, arm], min_rows, shrinkage)
 
 
-@inline
-def sorting_penalty(rules: Rules, node: np.ndarray, arm: int, n_levels: int) -> float:
-    """What sorting many levels by one arm's effect gains by chance, beyond what any ordered feature does.
+def shrink_means(sums: np.ndarray, parents: np.ndarray, min_rows: int, shrinkage: float) -> np.ndarray:
+    """CTS's estimates `[node, arm]`, from those of the nodes' parents."""
+    means = parents.copy()
+    _shrink_means(sums, means, min_rows, shrinkage)
+    return means
 
-    Halving normal noise at its middle explains 2/π of its variance. Without this, a string with
-    hundreds of meaningless levels would win every split.
+
+class ExpectedResponse(ArmCriterion):
+    """Zhao, Fang and Simchi-Levi's CTS: the rise in expected response when each child gets its best arm.
+
+    A node's prior is its estimate for each arm. A thin arm inherits it, and so forbids no split.
     """
-    noise = _effect_noise(node, arm, rules.shares) if rules.criterion == CAUSAL else rules.noise
-    return 2 / math.pi * max(n_levels - FREE_LEVELS, 0) * noise
+
+    def splittable(self, sums: np.ndarray, target: Target) -> np.ndarray:
+        pooled = target.real(sums.sum(axis=1))
+        varied = pooled[:, SQUARES] * pooled[:, WEIGHT] > pooled[:, SUM] ** 2
+        return (sums[..., ROWS].max(axis=1) >= self.min_arm) & varied
+
+    def priors(self, sums: np.ndarray, target: Target, parents: np.ndarray | None) -> np.ndarray:
+        if parents is None:
+            return shrink_means(target.real(sums), np.zeros(sums.shape[:2]), 1, 0.0)
+        return shrink_means(target.real(sums), parents, self.min_arm, self.shrinkage)
+
+    def allows(self, left: np.ndarray, node: np.ndarray) -> bool:
+        return True
+
+    def gain(self, left: np.ndarray, right: np.ndarray, node: np.ndarray, prior: np.ndarray) -> float:
+        best_left = best_right = best = -np.inf
+        for arm in range(len(node)):
+            best_left = max(best_left, _shrunk_mean(left, arm, prior[arm], self.min_arm, self.shrinkage))
+            best_right = max(best_right, _shrunk_mean(right, arm, prior[arm], self.min_arm, self.shrinkage))
+            best = max(best, prior[arm])
+        share = total(left, WEIGHT) / total(node, WEIGHT)
+        return share * (best_left - best) + (1 - share) * (best_right - best)

@@ -2,17 +2,21 @@
 
 All trees advance one level at a time. While nodes are large, a level is one sweep: each task sums its
 own rows into histograms, the partial sums of a node meet in one place, and only the chosen split returns
-(`sweeping`). A histogram's size does not depend on its rows, so for small nodes the rows are the shorter
+(`histograms`). A histogram's size does not depend on its rows, so for small nodes the rows are the shorter
 message: such nodes are set aside, and at the end their rows are gathered and their subtrees finished in
-one job (`gathering`). Both use one scan on the same integer sums, so the switch changes no tree.
+one job (`subtrees`). Both use one scan on the same integer sums, so the switch changes no tree.
+
+What the sums mean is left to the source's Target and the plan's Criterion, which an estimand provides.
 """
 
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
-from spark_uplift.bins.layout import CELL_BYTES, N_BINS
-from spark_uplift.trees.growth import Frontier, Grown, Growth, Plan
+from spark_uplift.bins.layout import N_BINS
+from spark_uplift.settings import MAX_NODES
+from spark_uplift.trees.growth import Frontier, Grown, Growth, Plan, too_many_nodes
 from spark_uplift.trees.histograms import sweep_level
 from spark_uplift.trees.source import Source
 from spark_uplift.trees.subtrees import finish_gathered, most_gathered_rows
@@ -22,11 +26,15 @@ _SHALLOW = 10  # Up to this depth, the last levels cost less to sweep than their
 _SMALL_NODE_ROWS = 2_000
 _SMALL_LOCAL_ROOT_ROWS = 50_000
 _LARGE_LEVEL_BYTES = 512 << 20
+_PILOT_TREES = 32
+_FEWEST_PILOT_TREES = 8
+_PILOT_ERRORS = 6  # A forecast is lowered by this many standard errors,
+_PILOT_SLACK = 0.1  # and by this share, in case the pilot has missed a kind of small tree.
 
 
 def _to_gather(source: Source, plan: Plan, frontier: Frontier) -> np.ndarray:
     depth, n_rows = frontier.depth[0], frontier.n_rows
-    level_bytes = len(frontier) * plan.features_per_node * source.census.n_arms * N_BINS * CELL_BYTES
+    level_bytes = frontier.sums.nbytes * plan.features_per_node * N_BINS
     small = n_rows.mean() < _SMALL_NODE_ROWS
     if not source.remote:
         now = small or depth >= _SWEPT_LEVELS or (depth == 0 and n_rows.mean() < _SMALL_LOCAL_ROOT_ROWS)
@@ -37,9 +45,24 @@ def _to_gather(source: Source, plan: Plan, frontier: Frontier) -> np.ndarray:
     return now & (n_rows <= most_gathered_rows(source))
 
 
+def _refuse_if_far_too_large(source: Source, plan: Plan) -> None:
+    """Grow a few of the trees first. They are random draws like the rest, so their sizes tell the total."""
+    n_pilots = min(_PILOT_TREES, len(plan.bags) // 4)
+    if n_pilots < _FEWEST_PILOT_TREES:
+        return
+    sizes = np.diff(grow(source, replace(plan, bags=plan.bags[:n_pilots])).trees.start)
+    least = (1 - _PILOT_SLACK) * sizes.mean() - _PILOT_ERRORS * sizes.std(ddof=1) / np.sqrt(n_pilots)
+    if least * len(plan.bags) > MAX_NODES:
+        raise too_many_nodes(
+            f"would have about {float(f'{sizes.mean() * len(plan.bags):.2g}'):,.0f} nodes, past"
+        )
+
+
 def grow(source: Source, plan: Plan) -> Grown:
     target = source.census.target
-    roots = Frontier.of_roots(source.census.sums_in(plan.bags), target)
+    roots = Frontier.of_roots(source.census.sums_in(plan.bags), plan, target)
+    if roots.most_nodes(plan).sum() > MAX_NODES:
+        _refuse_if_far_too_large(source, plan)
     growth, frontier, set_aside = Growth(roots.sums), roots.splittable(plan, target), []
     while len(frontier):
         gather = _to_gather(source, plan, frontier)

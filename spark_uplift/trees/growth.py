@@ -6,13 +6,14 @@ from typing import Self
 
 import numpy as np
 
-from spark_uplift.bins.layout import LEVEL_SET_BYTES, NODE, ROWS, SPLIT, SQUARES, SUM, WEIGHT
+from spark_uplift.bins.layout import LEVEL_SET_BYTES, NODE, ROWS, SPLIT
 from spark_uplift.errors import InputError
 from spark_uplift.numerics.hashes import hash_of
+from spark_uplift.numerics.threads import stop_if_abandoned
 from spark_uplift.settings import MAX_NODES
-from spark_uplift.trees.cells import Target
-from spark_uplift.trees.criteria import CTS, Rules, shrink_means
 from spark_uplift.trees.routing import Trees
+from spark_uplift.trees.splits import Rules
+from spark_uplift.trees.targets import Target
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,7 @@ class Frontier:
     tree: np.ndarray
     depth: np.ndarray
     sums: np.ndarray  # int64 [node, arm, channel]
-    priors: np.ndarray  # [node, arm]: CTS's estimates.
+    priors: np.ndarray  # [node, any]: what the criterion hands down.
 
     def __len__(self) -> int:
         return len(self.node)
@@ -61,9 +62,8 @@ class Frontier:
         return cls(*(np.concatenate([getattr(part, spec.name) for part in parts]) for spec in fields(cls)))
 
     @classmethod
-    def of_roots(cls, sums: np.ndarray, target: Target) -> Self:
-        priors = np.zeros(sums.shape[:2])
-        shrink_means(target.real(sums), priors, 1, 0.0)
+    def of_roots(cls, sums: np.ndarray, plan: Plan, target: Target) -> Self:
+        priors = plan.rules.criterion.priors(sums, target, None)
         return cls(np.arange(len(sums)), np.arange(len(sums)), np.zeros(len(sums), np.int64), sums, priors)
 
     @property
@@ -71,14 +71,12 @@ class Frontier:
         return self.sums[..., ROWS].sum(axis=1)
 
     def splittable(self, plan: Plan, target: Target) -> Self:
-        rules, arm_rows = plan.rules, self.sums[..., ROWS]
-        if rules.criterion == CTS:
-            pooled = target.real(self.sums.sum(axis=1))
-            varied = pooled[:, SQUARES] * pooled[:, WEIGHT] > pooled[:, SUM] ** 2
-            enough = (arm_rows.max(axis=1) >= rules.min_arm) & varied
-        else:
-            enough = arm_rows.min(axis=1) >= 2 * rules.min_arm
-        return self[enough & (self.depth < plan.max_depth) & (self.n_rows >= 2 * rules.min_leaf)]
+        room = (self.depth < plan.max_depth) & (self.n_rows >= 2 * plan.rules.min_leaf)
+        return self[room & plan.rules.criterion.splittable(self.sums, target)]
+
+    def most_nodes(self, plan: Plan) -> np.ndarray:
+        """A bound on the size of each node's subtree."""
+        return 2 * np.minimum(2.0 ** (plan.max_depth - self.depth), self.n_rows // plan.rules.min_leaf + 1)
 
 
 # From a frontier to each node's best SPLIT and its left child's sums.
@@ -90,6 +88,13 @@ class Grown:
     trees: Trees
     sums: np.ndarray  # int64 [node, arm, channel], over the rows that chose the splits
     gains: np.ndarray  # [node]; 0 at a leaf
+
+
+def too_many_nodes(finding: str) -> InputError:
+    return InputError(
+        f"The model {finding} the limit of {MAX_NODES:,} nodes. Raise min_samples_leaf, or lower max_depth "
+        "or num_trees."
+    )
 
 
 class Growth:
@@ -107,13 +112,11 @@ class Growth:
         self._sums.append(child_sums)
         self.n_nodes += len(child_sums)
         if self.n_nodes > MAX_NODES:
-            raise InputError(
-                f"The model has passed the limit of {MAX_NODES:,} nodes. Raise min_samples_leaf, or lower "
-                "max_depth or num_trees."
-            )
+            raise too_many_nodes("has passed")
 
     def advance(self, frontier: Frontier, splitter: Splitter, plan: Plan, target: Target) -> Frontier:
         """Split one level, and return the children that may split in turn."""
+        stop_if_abandoned()
         splits, left = splitter(frontier)
         chosen = np.flatnonzero(splits["gain"] > -np.inf)
         children = frontier[np.repeat(chosen, 2)]
@@ -121,10 +124,7 @@ class Growth:
         children.sums[1::2] -= left[chosen]
         children.node[:] = self.n_nodes + np.arange(len(children))
         children.depth[:] += 1
-        if plan.rules.criterion == CTS:
-            shrink_means(
-                target.real(children.sums), children.priors, plan.rules.min_arm, plan.rules.shrinkage
-            )
+        children.priors[:] = plan.rules.criterion.priors(children.sums, target, children.priors)
         self._append(frontier.node[chosen], splits[chosen], children.sums)
         return children.splittable(plan, target)
 

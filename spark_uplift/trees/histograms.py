@@ -13,30 +13,23 @@ import numpy as np
 
 from spark_uplift.bins.blocks import CHUNK_ROWS, Block
 from spark_uplift.bins.cuts import NO_DOMINANT_BIN, BinProfile
-from spark_uplift.bins.layout import CELL_BYTES, N_BINS, N_CHANNELS
+from spark_uplift.bins.layout import N_BINS
 from spark_uplift.numerics.jit import inline, kernel
+from spark_uplift.numerics.threads import stop_if_abandoned
 from spark_uplift.tables.snapshot import batched
-from spark_uplift.trees.cells import (
-    COUNTED,
-    PACKED_ROWS,
-    Target,
-    add_cell,
-    borrowed_cells,
-    fill_cells,
-    zero_cells,
-)
-from spark_uplift.trees.criteria import Rules
+from spark_uplift.trees.cells import add_cell, borrowed_cells, zero_cells
 from spark_uplift.trees.growth import Frontier, Growth, Plan, positions
 from spark_uplift.trees.partials import drain, merge
 from spark_uplift.trees.routing import Path, Trees, route
 from spark_uplift.trees.source import Source
-from spark_uplift.trees.splits import Search, scan_swept
+from spark_uplift.trees.splits import Rules, Search, scan_swept
+from spark_uplift.trees.targets import PACKED_ROWS, Target, fill_cells
 
-_JOB_CELLS = 1 << 18  # Trees share a visit to the rows while their histograms fit this,
+_JOB_BYTES = 8 << 20  # Trees share a visit to the rows while their histograms fit this,
 _SMALL_CELLS_PER_CELL = 4  # or this many times more if the cells are counts or packed.
-_SWEEP_CELLS = (64 << 20) // CELL_BYTES  # One tree's level is swept in parts above this.
-_PIECE_CELLS = (1 << 20) // CELL_BYTES
-_MERGE_CELLS = (192 << 20) // CELL_BYTES  # All partitions' partial sums of one piece meet in one task.
+_SWEEP_BYTES = 64 << 20  # One tree's level is swept in parts above this.
+_PIECE_BYTES = 1 << 20
+_MERGE_BYTES = 192 << 20  # All partitions' partial sums of one piece meet in one task.
 _PASS_PIECES = 50_000
 _FEWEST_FEATURES = 4  # A sweep routes the rows anew, which fewer features would not repay.
 
@@ -60,7 +53,7 @@ def _place_rows(sweep: Any, node: np.ndarray, arm: np.ndarray, n_arms: int, plac
 def _sweep_block(sweeps: Any, draws: Any, router: Any, dominant: Any, block: Any, room: Any) -> None:
     bins, arm, values, chunks, minorities = block
     # With counts, a row's outcome is part of its `arm`, and there is no cell to fill.
-    path, place, cells, histograms, n_arms, spacing = room
+    path, place, cells, histograms, n_arms, spacing, units = room
     for chunk in range(len(chunks.bag)):
         start, stop = chunks.start[chunk], chunks.start[chunk + 1]
         filled = spacing > 1
@@ -78,14 +71,14 @@ def _sweep_block(sweeps: Any, draws: Any, router: Any, dominant: Any, block: Any
                 histogram = histograms[spacing * sweep.base + slot * n_arms * N_BINS :]
                 if dominant[feature] == NO_DOMINANT_BIN:
                     for i in range(len(column)):
-                        add_cell(histogram, place[i] + column[i], cells, i)
+                        add_cell(histogram, place[i] + column[i], cells, i, units)
                 else:
                     listed = minorities.offset[
                         minorities.start[feature, chunk] : minorities.start[feature, chunk + 1]
                     ]
                     for position in range(len(listed)):
                         row = listed[position]
-                        add_cell(histogram, place[row] + column[row], cells, row)
+                        add_cell(histogram, place[row] + column[row], cells, row, units)
 
 
 class _Piece(NamedTuple):
@@ -121,15 +114,16 @@ class _SweepJob:
     @property
     def most_bytes(self) -> int:
         target = self.level.target
-        return self.most_cells * (3 if target == COUNTED else 5 if target.packs else 20)
+        return self.most_cells * (3 if target.counts else 5 if target.packs else 5 * len(target.units))
 
     def _sweep(self, blocks: Sequence[Block], histograms: np.ndarray, cells: np.ndarray) -> list[bytes]:
         level, dominant = self.level, self.level.profile.dominant
-        counts = level.target == COUNTED
+        counts = level.target.counts
         spacing = 2 if counts else 1
         place, n_arms = np.empty(CHUNK_ROWS, np.uint32), spacing * level.sums.shape[1]
-        room = Path.empty(), place, cells, histograms, n_arms, spacing
+        room = Path.empty(), place, cells, histograms, n_arms, spacing, level.target.units
         for block in blocks:
+            stop_if_abandoned()
             arm = block.arm_and_outcome if counts else block.arm
             rows = block.bins, arm, level.target.read(block), block.chunks, block.minorities(dominant)
             _sweep_block(self.sweeps, level.draws, level.trees.router, dominant, rows, room)
@@ -145,12 +139,12 @@ class _SweepJob:
 
     def partials(self, partition: Sequence[Block]) -> list[bytes]:
         """Uses the smallest cells that the target allows, since deep levels wait on the CPU's cache."""
-        with borrowed_cells(self.n_cells) as full:
+        with borrowed_cells(self.n_cells, self.level.target) as full:
             packed = full.reshape(-1)[: self.n_cells]
-            if self.level.target == COUNTED:
+            if self.level.target.counts:
                 return self._sweep(partition, packed.view(np.uint32), np.ones(CHUNK_ROWS, np.uint32))
             if not self.level.target.packs:
-                return self._sweep(partition, full, zero_cells(CHUNK_ROWS))
+                return self._sweep(partition, full, zero_cells(CHUNK_ROWS, self.level.target))
             cells = np.empty(CHUNK_ROWS, np.int64)
             swept = [self._sweep(blocks, packed, cells) for blocks in batched(partition, np.inf, PACKED_ROWS)]
         return [b"".join(messages[piece] for messages in swept) for piece in range(len(self.pieces))]
@@ -158,9 +152,9 @@ class _SweepJob:
     def finish(self, piece: int, partials: Iterable[bytes]) -> tuple[np.ndarray, np.ndarray]:
         level, (cells, features, nodes, at) = self.level, self.pieces[piece]
         search = Search.begin(level.sums[nodes], level.priors[nodes], level.target.units)
-        with borrowed_cells(cells.stop - cells.start) as merged:
+        with borrowed_cells(cells.stop - cells.start, level.target) as merged:
             histograms = merge(partials, merged).reshape(
-                -1, len(features), level.sums.shape[1], N_BINS, N_CHANNELS
+                -1, len(features), level.sums.shape[1], N_BINS, len(search.units)
             )
             scan_swept(level.rules, search, histograms, at, features, level.profile)
             merged.fill(0)
@@ -179,13 +173,13 @@ def _plan_jobs(
     level: _Level, plan: Plan, frontier: Frontier, local: Any, draw: Any, source: Source
 ) -> list[_SweepJob]:
     """Cut a level into sweeps and pieces that keep to the memory budgets, and group the sweeps."""
-    slot_cells, n_rows = level.sums.shape[1] * N_BINS, frontier.n_rows
-    piece_cells = max(min(_PIECE_CELLS, _MERGE_CELLS // source.n_partitions), slot_cells)
+    slot_cells, cell_bytes, n_rows = level.sums.shape[1] * N_BINS, level.target.cell_bytes, frontier.n_rows
+    piece_cells = max(min(_PIECE_BYTES, _MERGE_BYTES // source.n_partitions) // cell_bytes, slot_cells)
     most_slots = min(plan.features_per_node, piece_cells // slot_cells)
-    most_nodes = max(_SWEEP_CELLS // (slot_cells * min(most_slots, _FEWEST_FEATURES)), 1)
+    most_nodes = max(_SWEEP_BYTES // cell_bytes // (slot_cells * min(most_slots, _FEWEST_FEATURES)), 1)
     trees, firsts = np.unique(frontier.tree, return_index=True)
-    small_cells = level.target.packs or level.target == COUNTED
-    job_cells = _JOB_CELLS * (_SMALL_CELLS_PER_CELL if small_cells else 1)
+    small_cells = level.target.packs or level.target.counts
+    job_cells = _JOB_BYTES // cell_bytes * (_SMALL_CELLS_PER_CELL if small_cells else 1)
     most_sweeps = np.inf if source.remote else -(-len(trees) // source.n_workers)
 
     jobs: list[_SweepJob] = []

@@ -11,7 +11,7 @@ import numpy as np
 
 from spark_uplift.bins.layout import N_BINS, ROWS, SQUARES, SUM, WEIGHT
 from spark_uplift.numerics.jit import inline, kernel
-from spark_uplift.trees.cells import COUNT_BITS
+from spark_uplift.trees.targets import COUNT_BITS
 
 _MOST_ENCODED_BYTES = 50
 _FULL, _COUNTS = 2, 3  # A kind is its cells' number of dimensions. Packed ones have 1.
@@ -46,24 +46,23 @@ def _drain(cells: np.ndarray, message: np.ndarray) -> Any:
     for cell in range(len(cells) * (N_BINS if cells.ndim == _COUNTS else 1)):
         if cells.ndim == _COUNTS:
             counts, value = cells[np.uint64(cell) // np.uint64(N_BINS)], np.uint8(cell)
-            events, rows = np.int64(counts[1, value]), np.int64(counts[0, value]) + np.int64(counts[1, value])
-            channels = rows, rows, events, events
+            total, rows = np.int64(counts[1, value]), np.int64(counts[0, value]) + np.int64(counts[1, value])
             counts[0, value] = counts[1, value] = 0
         elif cells.ndim == _FULL:
-            channels = cells[cell, 0], cells[cell, 1], cells[cell, 2], cells[cell, 3]
-            cells[cell] = 0
+            rows, cells[cell, ROWS] = cells[cell, ROWS], 0
         else:
-            rows = np.int64(cells[cell] & ((1 << COUNT_BITS) - 1))
-            channels = rows, rows, cells[cell] >> COUNT_BITS, np.int64(0)
+            total, rows = cells[cell] >> COUNT_BITS, np.int64(cells[cell] & ((1 << COUNT_BITS) - 1))
             cells[cell] = 0
-        if channels[ROWS]:
+        if rows:
             gap, previous = cell - previous - 1, cell
-            at = _put(2 * channels[ROWS] + (gap > 0), message, at)
+            at = _put(2 * rows + (gap > 0), message, at)
             if gap:
                 at = _put(gap, message, at)
-            at = _put(channels[SUM], message, at)
             if cells.ndim == _FULL:
-                at = _put(channels[SQUARES], message, _put(channels[WEIGHT], message, at))
+                for channel in range(WEIGHT, cells.shape[1]):
+                    at, cells[cell, channel] = _put(cells[cell, channel], message, at), 0
+            else:
+                at = _put(total, message, at)
     return _put(np.int64(0), message, at)
 
 
@@ -78,14 +77,18 @@ def _add_message(message: np.ndarray, cells: np.ndarray) -> None:
             gap = np.int64(0)
             if head & 1:
                 gap, at = _get(message, at)
-            total, at = _get(message, at)
-            weight, squares = head >> 1, total if kind == _COUNTS else 0
-            if kind == _FULL:
-                weight, at = _get(message, at)
-                squares, at = _get(message, at)
             cell += gap + 1
-            for channel, value in enumerate((head >> 1, weight, total, squares)):
-                cells[cell, channel] += value
+            sums = cells[np.uint64(cell)]
+            sums[ROWS] += head >> 1
+            if kind == _FULL:
+                for channel in range(WEIGHT, len(sums)):
+                    value, at = _get(message, at)
+                    sums[channel] += value
+            else:
+                total, at = _get(message, at)
+                sums[WEIGHT] += head >> 1
+                sums[SUM] += total
+                sums[SQUARES] += total if kind == _COUNTS else 0
             head, at = _get(message, at)
 
 

@@ -1,39 +1,64 @@
 """The scan that finds a node's best split from one feature's histogram."""
 
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 
 from spark_uplift.bins.cuts import NO_DOMINANT_BIN, BinProfile
-from spark_uplift.bins.layout import (
-    MISSING_BIN,
-    N_BINS,
-    N_CHANNELS,
-    NOTHING_RIGHT,
-    ROWS,
-    SPLIT,
-    SQUARES,
-    SUM,
-    WEIGHT,
-)
-from spark_uplift.numerics.jit import inline, kernel
-from spark_uplift.trees.criteria import BALANCE, CTS, Rules, mean, sorting_penalty, split_gain, total
+from spark_uplift.bins.layout import MISSING_BIN, N_BINS, NOTHING_RIGHT, ROWS, SPLIT
+from spark_uplift.numerics.jit import inline, kernel, method
+from spark_uplift.trees.targets import Target
 
-_LEVEL_PRIOR_ROWS = 5.0  # Pulls a rare level towards the middle of the order.
+
+class Criterion(Protocol):
+    """What makes a split good: a named tuple whose methods, but for the first two, the scan compiles.
+
+    Those two take many nodes' integer sums. The others take one node's real sums `[arm, channel]`.
+    """
+
+    def splittable(self, sums: np.ndarray, target: Target) -> np.ndarray:
+        """Whether each node is worth a search."""
+
+    def priors(self, sums: np.ndarray, target: Target, parents: np.ndarray | None) -> np.ndarray:
+        """Floats `[node, any]` that a node hands down to its children, and to `gain`. Roots have no parents."""
+
+    def allows(self, left: np.ndarray, node: np.ndarray) -> bool:
+        """Whether both children have enough to estimate from. These sums are integers, so that 0 is exact."""
+
+    def gain(self, left: np.ndarray, right: np.ndarray, node: np.ndarray, prior: np.ndarray) -> float: ...
+
+    def n_orders(self, node: np.ndarray) -> int:
+        """How many orders of a category's levels to try."""
+
+    def level_key(self, level: np.ndarray, node: np.ndarray, order: int) -> float:
+        """A level's place in one of those orders."""
+
+    def sorting_penalty(self, node: np.ndarray, order: int, n_levels: int) -> float:
+        """What sorting so many levels gains by chance, beyond what any ordered feature does."""
+
+
+_allows, _gain, _n_orders = method("allows"), method("gain"), method("n_orders")
+_level_key, _sorting_penalty = method("level_key"), method("sorting_penalty")
+
+
+class Rules(NamedTuple):
+    min_leaf: int
+    min_gain: float
+    criterion: Criterion  # Last, because its type varies: see `kernel`.
 
 
 class Search(NamedTuple):
     """Some nodes, the best split found so far for each, and room for the scan."""
 
     sums: np.ndarray  # int64 [node, arm, channel]
-    priors: np.ndarray  # [node, arm]
+    priors: np.ndarray  # [node, any]
     best: np.ndarray  # SPLIT [node]
     left_sums: np.ndarray  # int64 [node, arm, channel]
-    units: np.ndarray
     occupied: np.ndarray  # The scan's input: the bins that hold rows, ascending.
     keys: np.ndarray
     running: np.ndarray
     real: np.ndarray  # The left child's, the right child's and the node's sums.
+    units: tuple[float, ...]  # A tuple, so that the loops over channels unroll.
 
     @classmethod
     def begin(cls, sums: np.ndarray, priors: np.ndarray, units: tuple[float, ...]) -> Self:
@@ -41,23 +66,22 @@ class Search(NamedTuple):
         best["gain"] = -np.inf
         shape = sums.shape[1:]
         room = np.empty(N_BINS, np.uint8), np.empty(N_BINS), np.empty(shape, np.int64), np.empty((3, *shape))
-        return cls(sums, priors, best, np.zeros_like(sums), np.array(units), *room)
+        return cls(sums, priors, best, np.zeros_like(sums), *room, units)
 
 
 @inline
-def _level_key(rules: Rules, histogram: Any, level: int, arm: int, node: Any, units: Any) -> float:
-    """A level's effect for one arm, or what stands for it where the criterion has no effects."""
-    key = weight = 0.0
-    prior = _LEVEL_PRIOR_ROWS * total(node, WEIGHT) / total(node, ROWS)
-    if rules.criterion == BALANCE:
-        for group in range(len(node)):
-            weight += histogram[group, level, WEIGHT] * units[WEIGHT]
-        return (histogram[arm, level, WEIGHT] * units[WEIGHT] + prior * rules.shares[arm]) / (weight + prior)
-    for group, sign in ((arm, 1.0), (0, -1.0 if arm else 0.0)):
-        if node[group, WEIGHT] > 0:
-            level_sum = histogram[group, level, SUM] * units[SUM] + prior * mean(node, group)
-            key += sign * level_sum / (histogram[group, level, WEIGHT] * units[WEIGHT] + prior)
-    return key
+def _n_rows(sums: np.ndarray) -> int:
+    n_rows = 0
+    for arm in range(len(sums)):
+        n_rows += sums[arm, ROWS]
+    return n_rows
+
+
+@inline
+def _write_real(sums: np.ndarray, units: Any, real: np.ndarray) -> None:
+    for arm in range(len(real)):
+        for channel in range(len(units)):
+            real[arm, channel] = sums[arm, channel] * units[channel]
 
 
 @inline
@@ -77,35 +101,30 @@ def _best_prefix(rules: Rules, search: Search, index: int, histogram: Any, order
     """The gain and length of the best prefix of `order` to send left, noting its sums. 0 if none wins."""
     sums, running, units, prior = search.sums[index], search.running, search.units, search.priors[index]
     left, right, node = search.real[0], search.real[1], search.real[2]
-    n_arms, n_rows, min_arm = len(sums), total(node, ROWS), rules.min_arm
-    vetoes = rules.criterion != CTS  # In CTS a thin arm inherits its parent's estimate instead.
+    n_arms, n_rows = len(sums), _n_rows(sums)
     for arm in range(n_arms):
-        for channel in range(N_CHANNELS):
+        for channel in range(len(units)):
             running[arm, channel] = 0
     to_beat, length = max(search.best[index].gain, rules.min_gain), 0
     for position in range(len(order) - 1):
-        n_left, allowed = 0, True
+        n_left = 0
         for arm in range(n_arms):
-            for channel in range(N_CHANNELS):
+            for channel in range(len(units)):
                 running[arm, channel] += histogram[arm, order[position], channel]
-            rows, weight = running[arm, ROWS], running[arm, WEIGHT]
-            n_left += rows
-            allowed &= (
-                (min(rows, sums[arm, ROWS] - rows) >= min_arm) & (weight > 0) & (weight < sums[arm, WEIGHT])
-            )
+            n_left += running[arm, ROWS]
         if n_rows - n_left < rules.min_leaf:
             break
-        if n_left < rules.min_leaf or (vetoes and not allowed):
+        if n_left < rules.min_leaf or not _allows(rules.criterion, running, sums):
             continue
         for arm in range(n_arms):
-            for channel in range(N_CHANNELS):
+            for channel in range(len(units)):
                 left[arm, channel] = running[arm, channel] * units[channel]
                 right[arm, channel] = (sums[arm, channel] - running[arm, channel]) * units[channel]
-        gain = split_gain(rules, left, right, node, prior) - penalty
+        gain = _gain(rules.criterion, left, right, node, prior) - penalty
         if gain > to_beat:
             to_beat, length = gain, position + 1
             for arm in range(n_arms):
-                for channel in range(N_CHANNELS):
+                for channel in range(len(units)):
                     search.left_sums[index, arm, channel] = running[arm, channel]
     return to_beat, length
 
@@ -133,19 +152,17 @@ def scan_feature(
     order, node, best = search.occupied[:n_occupied], search.real[2], search.best[index]
     if n_occupied < 2:
         return
-    for arm in range(len(node)):
-        for channel in range(N_CHANNELS):
-            node[arm, channel] = search.sums[index, arm, channel] * search.units[channel]
-    # Levels are tried in the order of each treatment's effect; missing values first, and then last.
-    n_orders = max(len(node) - 1, 1) if categorical else 1 + (order[0] == MISSING_BIN)
+    _write_real(search.sums[index], search.units, node)
+    # Levels are tried in the criterion's orders; missing values first, and then last.
+    n_orders = _n_orders(rules.criterion, node) if categorical else 1 + (order[0] == MISSING_BIN)
     for attempt in range(n_orders):
         penalty = 0.0
         if categorical:
-            arm = min(attempt + 1, len(node) - 1)
             for level in order:
-                search.keys[level] = _level_key(rules, histogram, level, arm, node, search.units)
+                _write_real(histogram[:, level], search.units, search.real[0])
+                search.keys[level] = _level_key(rules.criterion, search.real[0], node, attempt)
             _sort_levels(order, search.keys)
-            penalty = sorting_penalty(rules, node, arm, n_occupied)
+            penalty = _sorting_penalty(rules.criterion, node, attempt, n_occupied)
         elif attempt:
             for position in range(n_occupied - 1):
                 order[position] = order[position + 1]
@@ -155,7 +172,7 @@ def scan_feature(
         gain, length = _best_prefix(rules, search, index, histogram, candidates, penalty)
         if length:
             best.gain, best.feature = gain, feature
-            mostly_right = 2 * total(search.left_sums[index], ROWS) < total(node, ROWS)
+            mostly_right = 2 * _n_rows(search.left_sums[index]) < _n_rows(search.sums[index])
             _record(best, order, length, categorical, mostly_right)
 
 
@@ -181,11 +198,10 @@ def scan_swept(
             histogram, feature = histograms[at[index], slot], np.int64(features[slot])
             n_bins, dominant = profile.n_bins[feature], profile.dominant[feature]
             for arm in range(len(histogram) if dominant != NO_DOMINANT_BIN else 0):
-                rows, weight, outcomes, squares = search.sums[index, arm]
-                for cell in histogram[arm, :n_bins]:
-                    rows, weight = rows - cell[ROWS], weight - cell[WEIGHT]
-                    outcomes, squares = outcomes - cell[SUM], squares - cell[SQUARES]
-                for channel, rest in enumerate((rows, weight, outcomes, squares)):
+                for channel in range(len(search.units)):
+                    rest = search.sums[index, arm, channel]
+                    for value in range(n_bins):
+                        rest -= histogram[arm, value, channel]
                     histogram[arm, dominant, channel] = rest
             n_occupied = list_occupied(histogram, n_bins, search.occupied)
             scan_feature(rules, search, index, histogram, n_occupied, feature, profile.categorical[feature])

@@ -5,19 +5,21 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
-from numba.cpython.unsafe.numbers import trailing_zeros
+from llvmlite import ir
+from numba.extending import intrinsic
 
 from spark_uplift.bins.blocks import CHUNK_ROWS, Block
 from spark_uplift.bins.cuts import BinProfile
-from spark_uplift.bins.layout import CELL_BYTES, N_BINS, N_CHANNELS, ROWS
+from spark_uplift.bins.layout import N_BINS, ROWS
 from spark_uplift.errors import SOURCE_CHANGED, InputError
 from spark_uplift.numerics.jit import inline, kernel
-from spark_uplift.trees.cells import Target, add_cell, borrowed_cells, fill_cells, zero_cells
-from spark_uplift.trees.criteria import Rules
+from spark_uplift.settings import MAX_NODES
+from spark_uplift.trees.cells import add_cell, borrowed_cells, zero_cells
 from spark_uplift.trees.growth import Frontier, Growth, Plan, positions
 from spark_uplift.trees.routing import Path, Trees, goes_right, route
 from spark_uplift.trees.source import Source
-from spark_uplift.trees.splits import Search, list_occupied, scan_feature
+from spark_uplift.trees.splits import Rules, Search, list_occupied, scan_feature
+from spark_uplift.trees.targets import Target, fill_cells
 
 _JOB_BYTES = 256 << 20  # Of blocks sent to one task.
 _BATCH_BYTES = 128 << 20  # Of rows laid out for growing at once.
@@ -28,7 +30,7 @@ _FEW_ROWS = 100  # Below this, finding the occupied bins from the rows beats loo
 
 def most_gathered_rows(source: Source) -> int:
     """The largest node that can be finished in one task."""
-    return _BATCH_BYTES // (len(source.profile.n_bins) + CELL_BYTES + 9)
+    return _BATCH_BYTES // (len(source.profile.n_bins) + source.census.target.cell_bytes + 9)
 
 
 class _Rows(NamedTuple):
@@ -39,6 +41,7 @@ class _Rows(NamedTuple):
     cells: np.ndarray
     order: np.ndarray
     spare: np.ndarray
+    units: tuple[float, ...]
 
 
 @kernel
@@ -72,11 +75,19 @@ def _lay_out(found: Any, bins: Any, arm: Any, values: Any, cursor: Any, end: Any
                 return False
             cursor[node] += 1
             rows.arm[place] = arm[row]
-            add_cell(rows.cells, place, cells, row - first)
+            add_cell(rows.cells, place, cells, row - first, rows.units)
             source, target = bins[row], rows.bins[place]
             for feature in range(len(source)):
                 target[feature] = source[feature]
     return True
+
+
+@intrinsic
+def _trailing_zeros(typing_context: Any, word: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.cttz(arguments[0], ir.IntType(1)(0))
+
+    return word(word), generate
 
 
 @inline
@@ -90,7 +101,7 @@ def _list_from_rows(
     for position in range(len(words)):
         word, words[position] = words[position], 0
         while word:
-            occupied[count] = 64 * position + np.int64(trailing_zeros(word))
+            occupied[count] = 64 * position + np.int64(_trailing_zeros(word))
             word &= word - np.uint64(1)
             count += 1
     return count
@@ -130,7 +141,7 @@ def _split_nodes(
             for row in members:
                 values, place = rows.bins[row], np.uint64(rows.arm[row]) * np.uint64(N_BINS)
                 for slot in range(len(features)):
-                    add_cell(histograms, place + values[features[slot]], rows.cells, row)
+                    add_cell(histograms, place + values[features[slot]], rows.cells, row, rows.units)
                     place += stride
             for slot in range(len(features)):
                 histogram, feature = histograms[slot], np.int64(features[slot])
@@ -143,7 +154,7 @@ def _split_nodes(
                 )
                 for arm in range(len(histogram)):
                     for value in search.occupied[:n_occupied]:
-                        for channel in range(N_CHANNELS):
+                        for channel in range(len(rows.units)):
                             histogram[arm, value, channel] = 0
         if search.best[index].gain > -np.inf:
             _partition(rows, members, search.best[index])
@@ -193,7 +204,8 @@ class _GatherJob:
         end = np.cumsum(self.frontier[nodes].n_rows)
         start, n = np.append(0, end[:-1]), int(end[-1])
         bins, order = np.empty((n, self.plan.n_features), np.uint8), np.arange(n, dtype=np.uint32)
-        rows = _Rows(bins, np.empty(n, np.uint8), zero_cells(n + CHUNK_ROWS), order, np.empty_like(order))
+        cells = zero_cells(n + CHUNK_ROWS, self.target)
+        rows = _Rows(bins, np.empty(n, np.uint8), cells, order, np.empty_like(order), self.target.units)
         cursor = start.copy()
         fitted = all(
             _lay_out(found, block.bins_by_row, block.arm, self.target.read(block), cursor, end, rows)
@@ -215,8 +227,8 @@ class _GatherJob:
                 start[frontier.node],
             )
             draws = self.plan.draw_features(frontier.tree, frontier.depth)
-            with borrowed_cells(_FEATURES_AT_ONCE * n_arms * N_BINS) as cells:
-                room = cells.reshape(-1, n_arms, N_BINS, N_CHANNELS), np.zeros(N_BINS // 64, np.uint64)
+            with borrowed_cells(_FEATURES_AT_ONCE * n_arms * N_BINS, self.target) as cells:
+                room = cells.reshape(_FEATURES_AT_ONCE, n_arms, N_BINS, -1), np.zeros(N_BINS // 64, np.uint64)
                 _split_nodes(
                     self.plan.rules, search, rows, first, first + frontier.n_rows, *draws, self.profile, room
                 )
@@ -247,22 +259,21 @@ def finish_gathered(source: Source, plan: Plan, growth: Growth, frontier: Fronti
     frontier, census = frontier[np.argsort(frontier.tree, kind="stable")], source.census
     trees, numbers = growth.trees()
     local = positions(numbers, frontier) - trees.start[frontier.tree]
-    n_rows = frontier.n_rows
     # Many trees want the same rows. If all rows fit a task, it gets each once and grows many trees.
     takes_all = not source.remote or census.n_bytes <= _JOB_BYTES
-    job_rows = (
-        n_rows.sum() / (source.n_workers * (1 if source.remote or source.n_workers == 1 else 16))
-        + n_rows.max()
-    )
-    if not takes_all:
-        job_rows = min(job_rows, _JOB_BYTES * census.n_rows / census.n_bytes)
+    n_jobs = source.n_workers * (1 if source.remote or source.n_workers == 1 else 16)
+    most_job_rows = np.inf if takes_all else _JOB_BYTES * census.n_rows / census.n_bytes
     batch_rows = min(most_gathered_rows(source), max(_SMALL_BATCH_ROWS, census.n_rows))
-    jobs = [
-        _GatherJob(
-            trees, frontier[nodes], local[nodes], plan, source.profile, census.target, batch_rows, takes_all
-        )
-        for nodes in _runs(n_rows, job_rows)
-    ]
-    for batches in source.gather(jobs, f"finishing {len(frontier):,} subtrees"):
-        for onto, branches in batches:
-            growth.graft(onto, branches)
+    # In rounds, so that the limit on nodes is met before they fill the memory. Almost always there is one.
+    for part in _runs(frontier.most_nodes(plan), MAX_NODES):
+        roots, places = frontier[part], local[part]
+        job_rows = min(roots.n_rows.sum() / n_jobs + roots.n_rows.max(), most_job_rows)
+        jobs = [
+            _GatherJob(
+                trees, roots[nodes], places[nodes], plan, source.profile, census.target, batch_rows, takes_all
+            )
+            for nodes in _runs(roots.n_rows, job_rows)
+        ]
+        for batches in source.gather(jobs, f"finishing {len(roots):,} subtrees"):
+            for onto, branches in batches:
+                growth.graft(onto, branches)

@@ -8,28 +8,29 @@ from spark_uplift.bins.blocks import Block
 from spark_uplift.booster.losses import chance_gain, own_scores, weights_of
 from spark_uplift.booster.rounds import fold_of_bags
 from spark_uplift.booster.terms import Terms
-from spark_uplift.learners.boosting.candidates import APART, Candidates, Stage
+from spark_uplift.learners.boosting.candidates import T_LEARNER, Candidates, Stage
 from spark_uplift.learners.boosting.problem import Problem, Residuals, residuals_of
+from spark_uplift.numerics.blas import one_blas_thread
 from spark_uplift.numerics.links import LINKS
 from spark_uplift.numerics.threads import in_parallel
 
 _STAGE_SPREAD = 0.5  # The prior standard deviation of a stage's weight.
 _VARIATION_NATS = 1.0  # What varying effects must gain over constant ones; twice that on large data.
-_APART_PRIOR, _APART_SPREAD = 0.3, 0.3
+_T_LEARNER_PRIOR, _T_LEARNER_SPREAD = 0.3, 0.3
 _ALONE_PRIOR = 0.15  # Of each run of trees that starts from the constant.
 
 
 class _Evidence(NamedTuple):
-    """Weights w on the candidates gain w·pull - w·gram·w / 2 in log-likelihood."""
+    """Weights w on the candidates gain w·gradient - w·gram·w / 2 in log-likelihood."""
 
     gram: np.ndarray
-    pull: np.ndarray
+    gradient: np.ndarray
 
     def slopes(self, weights: np.ndarray) -> np.ndarray:
-        return self.pull - (self.gram * weights).sum(axis=1)
+        return self.gradient - (self.gram * weights).sum(axis=1)
 
     def gain(self, weights: np.ndarray) -> float:
-        return float(np.sum(weights * (self.pull + self.slopes(weights)))) / 2
+        return float(np.sum(weights * (self.gradient + self.slopes(weights)))) / 2
 
 
 def _held_out_change(stage: Stage, models: list[Terms], residuals: Residuals, problem: Problem) -> np.ndarray:
@@ -39,7 +40,7 @@ def _held_out_change(stage: Stage, models: list[Terms], residuals: Residuals, pr
     for held_out, model in zip(problem.folds, models, strict=True):
         run = slice(*np.searchsorted(fold, [held_out, held_out + 1]))
         scores[run] = model.add_up(np.ascontiguousarray(rows.bins[:, run]))
-    if stage == APART:
+    if stage == T_LEARNER:
         scores = LINKS[problem.link].mean(scores)
         scores -= (scores * problem.shares).sum(axis=1, keepdims=True)
     return own_scores(rows, scores) * (
@@ -63,29 +64,32 @@ def _evidence(candidates: Candidates, rows: Block, problem: Problem) -> _Evidenc
 def _priors(stages: list[Stage], problem: Problem) -> np.ndarray:
     """The stages' weights before the held-out rows are heard. Those of the R-loss make one whole model."""
     if not problem.thorough:  # Each shard ran one way, and the average has already shared out their weight.
-        return np.array([stage != APART for stage in stages], float)
-    by_name = {"constant": 1, "trees alone": _ALONE_PRIOR, "rules alone": _ALONE_PRIOR, APART.name: 0}
-    n_scales = len({stage.scale for stage in stages if stage != APART})
+        return np.array([stage != T_LEARNER for stage in stages], float)
+    by_name = {"constant": 1, "trees alone": _ALONE_PRIOR, "rules alone": _ALONE_PRIOR, T_LEARNER.name: 0}
+    n_scales = len({stage.scale for stage in stages if stage != T_LEARNER})
     return np.array([by_name.get(stage.name, 1 - 2 * _ALONE_PRIOR) for stage in stages]) / n_scales
 
 
 def _solve(evidence: _Evidence, priors: np.ndarray, free: np.ndarray) -> np.ndarray:
     """Least squares, drawn towards the priors, with no weight below zero."""
-    weights, stiffness = priors.copy(), 1 / _STAGE_SPREAD**2
-    for _ in range(300):
-        for j in np.flatnonzero(free):
-            slope = evidence.slopes(weights)[j] + stiffness * (priors[j] - weights[j])
-            weights[j] = max(weights[j] + slope / (evidence.gram[j, j] + stiffness), 0)
+    from scipy.optimize import nnls
+
+    weights, stiffness = priors * ~free, 1 / _STAGE_SPREAD**2
+    if free.any():  # nnls takes a design, so give it one with this Gram matrix.
+        root = np.linalg.cholesky(evidence.gram[np.ix_(free, free)] + stiffness * np.eye(free.sum()))
+        gradient = (evidence.slopes(weights) + stiffness * priors)[free]
+        weights[free] = nnls(root.T, np.linalg.solve(root, gradient), maxiter=1000)[0]
     return weights
 
 
-def _towards_apart(evidence: _Evidence, weights: np.ndarray, apart: np.ndarray) -> np.ndarray:
-    """The arms' own models are whole, so they replace a share of the rest."""
-    way, stiffness = apart - weights, 1 / _APART_SPREAD**2
-    pull = np.sum(way * evidence.slopes(weights)) + stiffness * _APART_PRIOR
-    return weights + way * np.clip(pull / (np.sum(evidence.gram * np.outer(way, way)) + stiffness), 0, 1)
+def _towards_t_learner(evidence: _Evidence, weights: np.ndarray, t_learner: np.ndarray) -> np.ndarray:
+    """The T-learner is a whole model, so it replaces a share of the rest."""
+    way, stiffness = t_learner - weights, 1 / _T_LEARNER_SPREAD**2
+    gradient = np.sum(way * evidence.slopes(weights)) + stiffness * _T_LEARNER_PRIOR
+    return weights + way * np.clip(gradient / (np.sum(evidence.gram * np.outer(way, way)) + stiffness), 0, 1)
 
 
+@one_blas_thread()
 def blend(candidates: Candidates, held_out: Block, problem: Problem) -> dict[Stage, float]:
     """Each candidate's weight. The rows must be packed."""
     stages, evidence = list(candidates), _evidence(candidates, held_out, problem)
@@ -93,7 +97,7 @@ def blend(candidates: Candidates, held_out: Block, problem: Problem) -> dict[Sta
     # Unless every row is held out in turn, the training rows know the average effect far better.
     free = (priors > 0) & (problem.thorough | ~constant)
     flat, weights = _solve(evidence, priors * constant, free & constant), _solve(evidence, priors, free)
-    if APART in stages:
-        weights = _towards_apart(evidence, weights, np.array([stage == APART for stage in stages]))
+    if T_LEARNER in stages:
+        weights = _towards_t_learner(evidence, weights, np.array([stage == T_LEARNER for stage in stages]))
     varies = evidence.gain(weights) - evidence.gain(flat) > _VARIATION_NATS * (1 if problem.thorough else 2)
     return dict(zip(stages, (weights if varies else flat).tolist(), strict=True))

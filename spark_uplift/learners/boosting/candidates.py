@@ -3,7 +3,7 @@
 No one learner suits every effect. Curves and their products find simple effects from few rows, and trees
 find the rest; trees alone do better where the effect is all interaction. With rare or skewed outcomes the
 effect is often simplest as a multiple of the baseline, so each way also runs on that scale. And where an
-arm's outcome is simpler than the effect, as a small control arm's often is, a model of each arm apart wins.
+arm's outcome is simpler than the effect, as a small control arm's often is, a T-learner wins.
 """
 
 from collections.abc import Iterator
@@ -21,21 +21,21 @@ from spark_uplift.learners.boosting.problem import Problem, Residuals, residuals
 from spark_uplift.settings import BoostingSettings
 
 _MOST_OVERSHOOT = 4
-_MOST_ARMS_APART = 8
-_FEWEST_ROWS_APART = 10  # Of each arm in each fold.
+_MOST_T_LEARNER_ARMS = 8
+_FEWEST_T_LEARNER_ROWS = 10  # Of each arm in each fold.
 _MOST_CLIPPED = 0.002
 _RULE_SIGNIFICANCE = 14  # About the most that chance gains over a few hundred candidate splits.
 
 
 class Stage(NamedTuple):
-    """`scale` and `name` are as BoostingModel and docs/methods.md have them."""
+    """`name` is as docs/methods.md has it."""
 
-    scale: str  # absolute, relative or apart
+    scale: str  # absolute or relative for the R-loss, or the outcome's link
     name: str
 
 
 Candidates = dict[Stage, list[Terms]]  # A model for each fold that is held out.
-APART = Stage("apart", "outcomes")
+T_LEARNER = Stage("link", "T-learner")
 
 
 def _gentle_trees(problem: Problem, n_rows: int, n_features: int) -> Boost:
@@ -137,11 +137,11 @@ def _by_r_loss(rows: Block, layout: Layout, problem: Problem, seed: int) -> Cand
     return {stage: models for way in ways for stage, models in way.candidates().items()}
 
 
-def _arms_apart(rows: Block, layout: Layout, problem: Problem, seed: int) -> Candidates:
+def _t_learner(rows: Block, layout: Layout, problem: Problem, seed: int) -> Candidates:
     n_arms, n_folds = len(problem.shares), problem.n_folds
     cell = rows.arm.astype(int) * n_folds + fold_of_bags(n_folds)[rows.bag]
     fewest = np.bincount(cell, weights_of(rows) > 0, n_arms * n_folds).min()
-    if problem.scale is None or n_arms > _MOST_ARMS_APART or fewest < _FEWEST_ROWS_APART:
+    if problem.scale is None or n_arms > _MOST_T_LEARNER_ARMS or fewest < _FEWEST_T_LEARNER_ROWS:
         return {}
     # Their outcomes are clipped, as a baseline's are. That must not take a long tail out of the effect.
     if np.abs(rows.outcome - problem.scale.clipped(rows)).mean() > _MOST_CLIPPED * problem.scale.spread:
@@ -152,9 +152,9 @@ def _arms_apart(rows: Block, layout: Layout, problem: Problem, seed: int) -> Can
         boost = _outcome_trees(_gentle_trees(problem, len(own), len(layout.features)), problem.settings)
         models = fit_outcomes(own, problem.scale, n_folds, problem.folds, layout, boost, seed)
         by_arm.append([model.times(alone) for model in models])
-    return {APART: [Terms.total(models, 1) for models in zip(*by_arm, strict=True)]}
+    return {T_LEARNER: [Terms.total(models, 1) for models in zip(*by_arm, strict=True)]}
 
 
 def fit_candidates(rows: Block, layout: Layout, problem: Problem, shard: int) -> Candidates:
     seed = problem.settings.seed ^ shard
-    return _arms_apart(rows, layout, problem, seed) | _by_r_loss(rows, layout, problem, seed)
+    return _t_learner(rows, layout, problem, seed) | _by_r_loss(rows, layout, problem, seed)

@@ -22,7 +22,7 @@ from spark_uplift.booster.rounds import Layout, bin_counts, fold_of_bags
 from spark_uplift.booster.terms import Terms
 from spark_uplift.errors import InputError
 from spark_uplift.learners.boosting.blend import blend
-from spark_uplift.learners.boosting.candidates import APART, Candidates, fit_candidates
+from spark_uplift.learners.boosting.candidates import T_LEARNER, Candidates, fit_candidates
 from spark_uplift.learners.boosting.problem import FEW_FOLDS, MANY_FOLDS, Problem
 from spark_uplift.learners.common import describe_training, weighted_shares
 from spark_uplift.models.boosting import BoostingModel
@@ -95,11 +95,11 @@ def _pose(
 
 
 def _averaged(shards: list[Candidates]) -> Candidates:
-    """A shard that ran the other scale adds nothing to this one, but one with no arms apart has no say."""
+    """A shard that ran the other scale adds nothing to this one, but one with no T-learner has no say."""
     averaged = {}
     for stage in sorted(set().union(*shards)):
         found = [shard[stage] for shard in shards if stage in shard]
-        share = 1 / len(found if stage == APART else shards)
+        share = 1 / len(found if stage == T_LEARNER else shards)
         averaged[stage] = [Terms.total(models, share) for models in zip(*found, strict=True)]
     return averaged
 
@@ -125,8 +125,8 @@ def fit_boosting(source: Source, intake: Intake, settings: BoostingSettings) -> 
     )
     held_out = source.collect(select, "blending").in_canonical_order()
     weights, counts = blend(candidates, held_out, problem), bin_counts(held_out)
-    apart_share = weights.get(APART, 0.0)
-    weights[APART] = float(apart_share > 0)  # Its share applies after the link.
+    t_learner_share = weights.get(T_LEARNER, 0.0)
+    weights[T_LEARNER] = float(t_learner_share > 0)  # Its share applies after the link.
 
     parts = [Terms.mean(models) for models in candidates.values()]
 
@@ -143,6 +143,6 @@ def fit_boosting(source: Source, intake: Intake, settings: BoostingSettings) -> 
         Ensemble.join(baselines, 1).scaled(1 / len(baselines)),
         on_scale("absolute"),
         on_scale("relative"),
-        on_scale("apart"),
-        apart_share,
+        on_scale(T_LEARNER.scale),
+        t_learner_share,
     )

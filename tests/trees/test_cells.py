@@ -6,8 +6,9 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from spark_uplift.bins.blocks import Block, repacked
-from spark_uplift.trees.cells import Target, borrowed_cells, sum_bags, zero_cells
+from spark_uplift.trees.cells import borrowed_cells, sum_bags, zero_cells
 from spark_uplift.trees.partials import drain, merge
+from spark_uplift.trees.targets import COUNTED, OutcomeSums
 
 
 def sparse_cells(largest):
@@ -17,7 +18,7 @@ def sparse_cells(largest):
 
 
 def dense(sparse):
-    cells = zero_cells(300)
+    cells = zero_cells(300, COUNTED)
     for position, cell in sparse.items():
         cells[position] = cell
     return cells
@@ -27,15 +28,15 @@ def dense(sparse):
 @example(dict.fromkeys(range(300), (2**59, -(2**63), -(2**63), 2**63 - 1)))
 def test_a_message_holds_the_cells_and_leaves_them_zero(sparse):
     cells = dense(sparse)
-    assert np.array_equal(merge([drain(cells)], zero_cells(300)), dense(sparse))
+    assert np.array_equal(merge([drain(cells)], zero_cells(300, COUNTED)), dense(sparse))
     assert not cells.any()
 
 
 @given(st.lists(sparse_cells(2**59), max_size=6))
 def test_merging_messages_adds_them(parts):
-    messages, expected = [drain(dense(part)) for part in parts], sum(map(dense, parts), zero_cells(300))
-    assert np.array_equal(merge(messages, zero_cells(300)), expected)
-    assert np.array_equal(merge([b"".join(messages)], zero_cells(300)), expected)
+    messages, expected = [drain(dense(part)) for part in parts], sum(map(dense, parts), zero_cells(300, COUNTED))
+    assert np.array_equal(merge(messages, zero_cells(300, COUNTED)), expected)
+    assert np.array_equal(merge([b"".join(messages)], zero_cells(300, COUNTED)), expected)
 
 
 def test_small_counts_take_a_byte_each():
@@ -43,10 +44,10 @@ def test_small_counts_take_a_byte_each():
 
 
 def test_cells_left_dirty_by_an_error_are_not_lent_again():
-    with pytest.raises(KeyError), borrowed_cells(10) as cells:
+    with pytest.raises(KeyError), borrowed_cells(10, COUNTED) as cells:
         cells[:] = 1
         raise KeyError
-    with borrowed_cells(10) as cells:
+    with borrowed_cells(10, COUNTED) as cells:
         assert not cells.any()
 
 
@@ -60,7 +61,7 @@ def test_fixed_point_sums_are_accurate_at_any_scale(seed, outcome_power, weight_
             [Block(np.zeros((1, n), np.uint8), arm, y, bucket, np.zeros(n, np.uint16), w)], np.array([0])
         )
     )
-    target = Target.bounded(n, 10.0**weight_power, 10.0**outcome_power, 0.0, False)
+    target = OutcomeSums.bounded(n, 10.0**weight_power, 10.0**outcome_power, 0.0, False)
     sums = target.real(sum_bags(block, target, 2)[:32, 1].sum(axis=0))
     chosen = (arm == 1) & (bucket < 128)
     assert sums[0] == chosen.sum()
@@ -71,6 +72,6 @@ def test_fixed_point_sums_are_accurate_at_any_scale(seed, outcome_power, weight_
 
 @given(st.integers(1, 10**13), st.floats(1e-30, 1e30), st.floats(1e-30, 1e30))
 def test_the_largest_sums_fit_even_if_the_source_has_grown_by_half(n_rows, weight, reach):
-    steps = 1 / np.array(Target.bounded(n_rows, weight, reach, 0.0, False).units)
+    steps = 1 / np.array(OutcomeSums.bounded(n_rows, weight, reach, 0.0, False).units)
     for power in range(3):
         assert 1.5 * n_rows * (1.5 * weight) * (1.5 * reach) ** power * steps[1 + power] < 2**63

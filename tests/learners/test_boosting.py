@@ -6,13 +6,13 @@ import pytest
 import support
 
 from spark_uplift import InputError, datasets
-from spark_uplift.learners.boosting import shards as boosting
+from spark_uplift.learners.boosting import blend, shards
 from spark_uplift.models.archive import to_bytes
 
 
 @pytest.fixture
 def small_shards(monkeypatch):
-    monkeypatch.setattr(boosting, "_SHARD_BYTES", 1 << 20)
+    monkeypatch.setattr(shards, "_SHARD_BYTES", 1 << 20)
 
 
 def error(model, frame):
@@ -45,13 +45,13 @@ def test_shards_take_a_constant_effect_from_the_rows_that_they_learn_from(small_
 def test_the_trees_of_some_shards_stand_for_all(small_shards, monkeypatch):
     frame = datasets.local("nie_wager", 24_000, setup="D")
     every = support.boosting(frame, num_trees=20)
-    monkeypatch.setattr(boosting, "_MOST_TREE_SHARDS", 4)
+    monkeypatch.setattr(shards, "_MOST_TREE_SHARDS", 4)
     some = support.boosting(frame, num_trees=20)
     assert len(some.t_learner.trees) < 0.7 * len(every.t_learner.trees)
     assert error(some, frame) < 1.3 * error(every, frame)
 
 
-def test_a_simple_small_control_arm_is_modelled_apart():
+def test_a_simple_small_control_arm_gets_the_t_learner():
     frame = datasets.local("criteo_like", 150_000)
     model = support.boosting(frame, feature_cols=[f"f{i}" for i in range(12)], outcome_col="visit")
     assert model.t_learner_share > 0.1
@@ -87,3 +87,17 @@ def test_an_arm_of_one_unit_is_refused():
 def test_confounding_by_an_interaction_fades_as_the_table_grows():
     frame = datasets.local("nie_wager", 400_000, setup="A", seed=3)
     assert error(support.boosting(frame), frame.head(5000)) < 0.0015
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_the_blend_s_weights_are_the_best_that_are_not_negative(seed):
+    """The optimum's conditions: no slope at a positive weight, and a downward one at zero."""
+    random = np.random.default_rng(seed)
+    changes, truth = random.normal(size=(6, 200)), np.array([1, -1, 0.5, 2, -0.5, 0])
+    changes[5] = changes[0]  # Two stages can be the same model.
+    evidence = blend._Evidence(changes @ changes.T, changes @ (truth @ changes + random.normal(size=200)))
+    priors, free = random.uniform(size=6), np.arange(6) != 2
+    weights = blend._solve(evidence, priors, free)
+    slopes = evidence.slopes(weights) + (priors - weights) / blend._STAGE_SPREAD**2
+    assert weights[2] == priors[2] and list(np.flatnonzero(weights <= 0)) == [1, 4] and weights.min() == 0
+    assert np.abs(slopes[[0, 3, 5]]).max() < 1e-8 and slopes[[1, 4]].max() < 0

@@ -13,12 +13,11 @@ from spark_uplift.bins.layout import N_BINS
 from spark_uplift.errors import InputError
 from spark_uplift.models.archive import to_bytes
 from spark_uplift.settings import CRITERIA
-from spark_uplift.trees import grower as growing
-from spark_uplift.trees import growth
-from spark_uplift.trees import histograms as sweeping
-from spark_uplift.trees import refill as refilling
-from spark_uplift.trees import subtrees as gathering
-from spark_uplift.trees.criteria import Rules
+from spark_uplift.trees import grower
+from spark_uplift.trees import histograms
+from spark_uplift.trees import refill
+from spark_uplift.trees import subtrees
+from spark_uplift.trees.estimands import ArmMeans
 from spark_uplift.trees.growth import Plan
 
 OPTIONS = {
@@ -29,13 +28,13 @@ OPTIONS = {
     "min_samples_leaf": 8,
     "min_samples_arm": 2,
 }
-SLOT = 3 * N_BINS  # The cells of one feature in one node.
+SLOT = 3 * N_BINS * 32  # The bytes of one feature in one node.
 BUDGETS = {
     "roomy": [],
-    "a job for each sweep": [(sweeping, "_JOB_CELLS", 1), (refilling, "_JOB_CELLS", 1)],
-    "a few nodes in a sweep": [(sweeping, "_SWEEP_CELLS", 12 * SLOT), (gathering, "_JOB_BYTES", 20_000)],
-    "a feature in a piece": [(sweeping, "_PIECE_CELLS", 1), (gathering, "_SMALL_BATCH_ROWS", 1)],
-    "a few nodes in a piece": [(sweeping, "_MERGE_CELLS", 100 * SLOT), (gathering, "_BATCH_BYTES", 15_000)],
+    "a job for each sweep": [(histograms, "_JOB_BYTES", 1), (refill, "_JOB_BYTES", 1)],
+    "a few nodes in a sweep": [(histograms, "_SWEEP_BYTES", 12 * SLOT), (subtrees, "_JOB_BYTES", 20_000)],
+    "a feature in a piece": [(histograms, "_PIECE_BYTES", 1), (subtrees, "_SMALL_BATCH_ROWS", 1)],
+    "a few nodes in a piece": [(histograms, "_MERGE_BYTES", 100 * SLOT), (subtrees, "_BATCH_BYTES", 15_000)],
 }
 
 
@@ -50,14 +49,14 @@ def gather_where(monkeypatch, wanted):
     calls = Counter()
 
     def counted(name):
-        real = getattr(growing, name)
-        monkeypatch.setattr(growing, name, lambda *given: calls.update([name]) or real(*given))
+        real = getattr(grower, name)
+        monkeypatch.setattr(grower, name, lambda *given: calls.update([name]) or real(*given))
 
     def choose(source, plan, frontier):
-        return wanted(frontier) & (frontier.n_rows <= gathering.most_gathered_rows(source))
+        return wanted(frontier) & (frontier.n_rows <= subtrees.most_gathered_rows(source))
 
     counted("sweep_level"), counted("finish_gathered")
-    monkeypatch.setattr(growing, "_to_gather", choose)
+    monkeypatch.setattr(grower, "_to_gather", choose)
     return calls
 
 
@@ -110,15 +109,9 @@ def test_rows_that_change_under_a_gathering_are_noticed(monkeypatch):
         support.forest(wide(1000), scattered=True, **OPTIONS)
 
 
-def test_too_many_nodes_are_refused(monkeypatch):
-    monkeypatch.setattr(growth, "MAX_NODES", 10)
-    with pytest.raises(InputError, match="Raise min_samples_leaf"):
-        support.forest(wide(1000), **OPTIONS)
-
-
 @given(st.integers(1, 11), st.integers(-(2**63), 2**63 - 1))
 def test_feature_draws_are_even_and_depend_on_tree_and_depth_alone(count, seed):
-    plan = Plan(Rules(0, 1, 1, np.ones(2)), 9, np.zeros(200, np.uint64), 12, count, seed)
+    plan = Plan(ArmMeans().rules(np.ones(2), 1), 9, np.zeros(200, np.uint64), 12, count, seed)
     tree, depth = np.divmod(np.arange(2000), 10)
     table, row = plan.draw_features(tree, depth)
     assert (np.diff(table.astype(int)) > 0).all()

@@ -10,9 +10,9 @@ from oracle import effect, in_arm, mean
 from scipy import stats
 
 from spark_uplift.errors import InputError
-from spark_uplift.learners import forest as forest_training
+from spark_uplift.learners import forest
 from spark_uplift.numerics.statistics import t_quantiles
-from spark_uplift.trees import refill as refilling
+from spark_uplift.trees.refill import refill
 
 PLAIN = {"id_col": "id", "control": 0, "adjust": False}
 SMALL = {"max_depth": 3, "min_samples_leaf": 60, "min_samples_arm": 15}
@@ -48,12 +48,6 @@ def test_intervals_are_as_wide_as_welch_s():
         ).confidence_interval(0.9)
         ratios.append(model.estimates.margins(0.9)[node.index, 0] / ((high - low) / 2))
     assert np.mean(ratios) == pytest.approx(1, abs=0.07) and 0.75 < min(ratios) < max(ratios) < 1.3
-
-
-@pytest.mark.parametrize("level", [0.5, 0.9, 0.95, 0.999])
-def test_t_quantiles(level):
-    freedom = np.array([1, 1.5, 2, 5, 30, 127, 1e4])
-    np.testing.assert_allclose(t_quantiles(level, freedom), stats.t.ppf((1 + level) / 2, freedom), rtol=1e-3)
 
 
 def test_a_leaf_without_an_arm_takes_its_parent_s_effect():
@@ -100,18 +94,18 @@ def test_cts_shrinks_each_leaf_towards_its_parent():
 
 def fit_forest_and_samples(monkeypatch, frame, **options):
     """The model, and the bags that chose each tree's splits and that estimated its leaves."""
-    seen, grow = {}, forest_training.grow
+    seen, grow = {}, forest.grow
 
     def growing(source, plan):
         seen["structure"] = plan.bags.tolist()
         return grow(source, plan)
 
-    def refill(source, trees, bags, *others):
+    def refilling(source, trees, bags, *others):
         seen["estimation"] = bags.tolist()
-        return refilling.refill(source, trees, bags, *others)
+        return refill(source, trees, bags, *others)
 
-    monkeypatch.setattr(forest_training, "grow", growing)
-    monkeypatch.setattr(forest_training, "refill", refill)
+    monkeypatch.setattr(forest, "grow", growing)
+    monkeypatch.setattr(forest, "refill", refilling)
     model = support.forest(frame, subsample=0.5, honest=True, max_features=3, **PLAIN, **options)
     return model, seen["structure"], seen["estimation"]
 

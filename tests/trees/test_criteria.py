@@ -7,9 +7,10 @@ import pytest
 import support
 
 from spark_uplift.errors import InputError
-from spark_uplift.learners import tree as tree_training
+from spark_uplift.learners import tree
 from spark_uplift.settings import CRITERIA
-from spark_uplift.trees import grower as growing
+from spark_uplift.trees import grower
+from spark_uplift.trees.estimands import ArmMeans
 
 FOR_RATES = ("kl", "ed", "chi2", "ddp", "iddp")
 PLAIN = {"id_col": "id", "control": 0, "adjust": False, "prune": False}
@@ -17,7 +18,7 @@ PLAIN = {"id_col": "id", "control": 0, "adjust": False, "prune": False}
 
 def fit_with_gains(monkeypatch, frame, **options):
     grown = []
-    monkeypatch.setattr(tree_training, "grow", lambda *given: grown.append(growing.grow(*given)) or grown[0])
+    monkeypatch.setattr(tree, "grow", lambda *given: grown.append(grower.grow(*given)) or grown[0])
     return support.tree(frame, **PLAIN, **options), grown[0].gains
 
 
@@ -92,10 +93,8 @@ def test_the_worked_kl_example(monkeypatch):
     frame = pd.DataFrame(
         np.repeat(list(counts), list(counts.values()), 0), columns=["treatment", "x1", "outcome"]
     )
-    rules = tree_training.criterion_rules
-    monkeypatch.setattr(
-        tree_training, "criterion_rules", lambda *a, **k: rules(*a, **k)._replace(min_gain=-9.0)
-    )
+    rules = ArmMeans.rules
+    monkeypatch.setattr(ArmMeans, "rules", lambda *given: rules(*given)._replace(min_gain=-9.0))
     _, gains = fit_with_gains(
         monkeypatch, frame.assign(id=frame.index), criterion="kl", normalize=False, honest=False
     )

@@ -9,15 +9,15 @@ import pytest
 import support
 from oracle import effect, in_arm, mass
 
-from spark_uplift.learners import tree as tree_training
-from spark_uplift.trees import grower as growing
+from spark_uplift.learners import tree
+from spark_uplift.trees import grower
 
 OPTIONS = {"id_col": "id", "control": 0, "adjust": False, "min_samples_leaf": 40, "min_samples_arm": 12}
 
 
 def fit_and_unpruned(monkeypatch, frame, **options):
     grown = []
-    monkeypatch.setattr(tree_training, "grow", lambda *given: grown.append(growing.grow(*given)) or grown[0])
+    monkeypatch.setattr(tree, "grow", lambda *given: grown.append(grower.grow(*given)) or grown[0])
     return support.tree(frame, **OPTIONS, **options), grown[0]
 
 
@@ -68,7 +68,7 @@ def test_cost_complexity_pruning(monkeypatch, honest):
         bins = support.bins_of(model, frame)
         rows = [row for row in oracle.rows_of(frame) if row.bag < 32 or not honest]
         samples = [rows, *([row for row in rows if row.bag % 4 != fold] for fold in range(4))]
-        roots = [oracle.branches(grown.trees, bins, sample, tree) for tree, sample in enumerate(samples)]
+        roots = [oracle.branches(grown.trees, bins, sample, number) for number, sample in enumerate(samples)]
         gain = {
             node.index: grown.gains[node.index] / mass(root.rows) for root in roots for node in root.walk()
         }
