@@ -14,11 +14,11 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+from spark_uplift.evaluation.passes import LocalRows
 
 from spark_uplift.evaluation.counts import count, prepare
 from spark_uplift.evaluation.delta_method import N_GROUPS
 from spark_uplift.evaluation.measures import Measures
-from spark_uplift.evaluation.passes import LocalRows
 
 CRITEO_FEATURES = [f"f{i}" for i in range(12)]
 POPULATION = 4_000_000

@@ -19,12 +19,12 @@ from spark_uplift.booster.losses import BalanceLoss, balance, weights_of, with_m
 from spark_uplift.booster.outcomes import OutcomeScale, fit_outcomes
 from spark_uplift.booster.rounds import Boost, Booster, Layout, fold_of_bags, members_of
 from spark_uplift.errors import InputError, listing
-from spark_uplift.trees.importances import swap_changes
-from spark_uplift.trees.estimands import Estimand
 from spark_uplift.numerics.blas import one_blas_thread
 from spark_uplift.numerics.links import LINKS
 from spark_uplift.numerics.threads import N_CORES
 from spark_uplift.settings import Settings
+from spark_uplift.trees.estimands import Estimand
+from spark_uplift.trees.importances import swap_changes
 from spark_uplift.trees.routing import Ensemble
 from spark_uplift.trees.source import Source
 
@@ -150,7 +150,9 @@ def _find_propensities(
 
 
 @one_blas_thread()
-def fit_adjustment(source: Source, intake: Intake, settings: Settings, with_baseline: bool = True, thorough: bool = False) -> Adjustment:
+def fit_adjustment(
+    source: Source, intake: Intake, settings: Settings, with_baseline: bool = True, thorough: bool = False
+) -> Adjustment:
     """`thorough` is for a model that keeps the baseline, and so repays a better one."""
     census, facts, n_features = source.census, intake.facts, len(intake.binner.features)
     adjustment = Adjustment(census.shares, intake.centre, (facts.lowest, facts.highest))

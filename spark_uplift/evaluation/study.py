@@ -23,7 +23,8 @@ from spark_uplift.tables.progress import Progress
 from spark_uplift.tables.rules import explained, reads_of, require
 from spark_uplift.tables.snapshot import Snapshot
 from spark_uplift.tables.table import Batch, Table
-from spark_uplift.trees.source import Source, bag_tally, target_for
+from spark_uplift.trees.estimands import ArmMeans
+from spark_uplift.trees.source import Source, bag_tally
 
 SUSPECT = 0.01  # A p-value for balance below this is worth the cost of fitting an adjustment.
 
@@ -80,7 +81,7 @@ class Study:
                     self.table, self.progress, **options
                 ), None
             sample, intake, _ = self.sampled
-            target = target_for(intake, intake.largest_weight, False, False)
+            target = ArmMeans().target(intake, intake.largest_weight, False)
             tally = bag_tally(target, len(self.experiment.arms))
             rows = intake.load(self.table, self.progress, sample, tally=tally, **options)
         return rows, Source(rows, intake.profile, target)

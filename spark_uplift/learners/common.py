@@ -1,25 +1,21 @@
 """What fitting any of the three models involves."""
 
 import warnings
-from collections.abc import Callable
 from dataclasses import asdict, replace
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
 from spark_uplift.bins.intake import Intake
-from spark_uplift.bins.layout import ROWS, WEIGHT
-from spark_uplift.errors import InputError, listing
+from spark_uplift.bins.layout import ROWS
+from spark_uplift.errors import InputError
 from spark_uplift.experiment.scan import Experiment
 from spark_uplift.models.base import Model, Training
-from spark_uplift.numerics.threads import in_parallel
 from spark_uplift.settings import CRITERIA, CriterionSettings, Settings
-from spark_uplift.trees.criteria import CAUSAL, CTS, FOR_BINARY_OUTCOMES
+from spark_uplift.trees.criteria import CAUSAL, CTS
 from spark_uplift.trees.estimands import ArmMeans, Estimand, ShrunkMeans
-from spark_uplift.trees.routing import Trees, used_features
 from spark_uplift.trees.importances import swap_changes
 from spark_uplift.trees.source import Census
-
 
 AnyModel = TypeVar("AnyModel", bound=Model)
 

@@ -14,8 +14,8 @@ from spark_uplift.bins.intake import Intake
 from spark_uplift.bins.layout import ROWS, SUM, WEIGHT
 from spark_uplift.errors import InputError, listing
 from spark_uplift.experiment.scan import Experiment
-from spark_uplift.settings import CRITERIA
 from spark_uplift.numerics.statistics import ratio
+from spark_uplift.settings import CRITERIA
 from spark_uplift.trees.criteria import (
     CAUSAL,
     CTS,

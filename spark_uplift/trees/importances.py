@@ -29,5 +29,3 @@ def swap_changes(
     changes = np.zeros(len(bins))
     changes[used] = list(in_parallel(change, list(used)))
     return changes
-
-

@@ -22,11 +22,15 @@ def table(n):
 def scores(n, method, order):
     from causalml.feature_selection.filters import FilterSelect
 
-    found = FilterSelect().get_importance(table(n), FEATURES, "outcome", method, "treatment", 0, 1, 10, order=order)
+    found = FilterSelect().get_importance(
+        table(n), FEATURES, "outcome", method, "treatment", 0, 1, 10, order=order
+    )
     return found.set_index("feature").score[FEATURES].astype(float).to_dict()
 
 
 if __name__ == "__main__":
-    found = {f"{name}, order {order}, {n} rows": scores(n, name, order) for n in SIZES for name, order in FILTERS}
+    found = {
+        f"{name}, order {order}, {n} rows": scores(n, name, order) for n in SIZES for name, order in FILTERS
+    }
     text = json.dumps({"causalml": version("causalml"), "scores": found}, indent=1)
     Path(__file__).with_suffix(".json").write_text(text + "\n")

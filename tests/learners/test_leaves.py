@@ -11,7 +11,6 @@ from scipy import stats
 
 from spark_uplift.errors import InputError
 from spark_uplift.learners import forest
-from spark_uplift.numerics.statistics import t_quantiles
 from spark_uplift.trees.refill import refill
 
 PLAIN = {"id_col": "id", "control": 0, "adjust": False}

@@ -26,9 +26,13 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def started(program):
-    paths = os.pathsep.join(str(Path(module.__file__).parents[up]) for module, up in ((support, 0), (spark_uplift, 1)))
+    paths = os.pathsep.join(
+        str(Path(module.__file__).parents[up]) for module, up in ((support, 0), (spark_uplift, 1))
+    )
     environment = os.environ | {"PYTHONPATH": paths}
-    return subprocess.Popen([sys.executable, "-uc", PREAMBLE + program], env=environment, stdout=subprocess.PIPE, text=True)
+    return subprocess.Popen(
+        [sys.executable, "-uc", PREAMBLE + program], env=environment, stdout=subprocess.PIPE, text=True
+    )
 
 
 def limit_nodes(monkeypatch, most):
@@ -67,7 +71,9 @@ def test_the_limit_on_nodes_is_exact(monkeypatch, n_trees, scattered):
 
 def test_too_few_trees_for_a_forecast_are_stopped_near_the_limit(monkeypatch):
     grown, run = [], subtrees._GatherJob.run
-    monkeypatch.setattr(subtrees._GatherJob, "run", lambda *given: grown.extend(found := run(*given)) or found)
+    monkeypatch.setattr(
+        subtrees._GatherJob, "run", lambda *given: grown.extend(found := run(*given)) or found
+    )
     limit_nodes(monkeypatch, 2000)
     with pytest.raises(InputError, match="has passed the limit"):
         support.forest(support.mixed(4000), num_trees=30, scattered=True, **DEEP)
@@ -78,7 +84,10 @@ def test_too_few_trees_for_a_forecast_are_stopped_near_the_limit(monkeypatch):
 @pytest.mark.parametrize(
     ("fit", "number"),
     [
-        ("support.forest(frame, num_trees=3000, max_depth=64, min_samples_leaf=20, adjust=False)", signal.SIGINT),
+        (
+            "support.forest(frame, num_trees=3000, max_depth=64, min_samples_leaf=20, adjust=False)",
+            signal.SIGINT,
+        ),
         ("support.boosting(frame, num_trees=3000, learning_rate=0.001, adjust=False)", signal.SIGTERM),
     ],
     ids=["forest", "boosting"],

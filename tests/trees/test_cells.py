@@ -34,7 +34,10 @@ def test_a_message_holds_the_cells_and_leaves_them_zero(sparse):
 
 @given(st.lists(sparse_cells(2**59), max_size=6))
 def test_merging_messages_adds_them(parts):
-    messages, expected = [drain(dense(part)) for part in parts], sum(map(dense, parts), zero_cells(300, COUNTED))
+    messages, expected = (
+        [drain(dense(part)) for part in parts],
+        sum(map(dense, parts), zero_cells(300, COUNTED)),
+    )
     assert np.array_equal(merge(messages, zero_cells(300, COUNTED)), expected)
     assert np.array_equal(merge([b"".join(messages)], zero_cells(300, COUNTED)), expected)
 

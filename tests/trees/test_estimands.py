@@ -108,7 +108,9 @@ class WaldRatio(Estimand):
         effects, defined = self.effects(sums)
         residuals = grouped[..., OUTCOME] - effects * grouped[..., TAKEN]
         residuals -= grouped[..., ROWS] * ratio(residuals.sum(axis=1, keepdims=True), sums[..., ROWS])
-        return ratio(np.diff(ratio(residuals, sums[..., ROWS])), self._contrasts(sums)[..., TAKEN]), defined[:, 0]
+        return ratio(np.diff(ratio(residuals, sums[..., ROWS])), self._contrasts(sums)[..., TAKEN]), defined[
+            :, 0
+        ]
 
     def node_effects(self, trees, grouped, intake):
         sums, (influence, supported) = grouped.sum(axis=1), self.influence(grouped)
@@ -126,7 +128,9 @@ def offers(n):
     unseen = random.normal(size=n)
     taken = frame.treatment * (unseen + 0.4 * frame.x2 > -0.4)
     effect = 3 + 2 * frame.x3.isin(["b", "e"]) - 1.5 * (frame.x4 > 0)
-    return frame.assign(taken=taken, effect=effect, outcome=taken * effect + unseen / 2 + random.normal(size=n) / 4)
+    return frame.assign(
+        taken=taken, effect=effect, outcome=taken * effect + unseen / 2 + random.normal(size=n) / 4
+    )
 
 
 def loaded(frame, scattered=False, **options):
@@ -135,7 +139,10 @@ def loaded(frame, scattered=False, **options):
     settings = TreeSettings(
         feature_cols=features, id_col="id", weight_col="weight", adjust=False, execution="cluster", **options
     )
-    table, learner = support.in_blocks(frame.assign(weight=frame.taken + 1), 700, scattered), LEARNERS[TreeSettings]
+    table, learner = (
+        support.in_blocks(frame.assign(weight=frame.taken + 1), 700, scattered),
+        LEARNERS[TreeSettings],
+    )
     source, intake, _ = load(table, settings, learner, Progress())
 
     def moved(block):
@@ -156,7 +163,9 @@ def every_split(rows):
             yield from (rows[name] <= cut, ~(rows[name] > cut))
         yield rows[name].isna()
     levels = rows.x3.fillna("")
-    keys = rows.groupby([levels, "treatment"]).outcome.mean().unstack().diff(axis=1)[1].fillna(0).sort_values()
+    keys = (
+        rows.groupby([levels, "treatment"]).outcome.mean().unstack().diff(axis=1)[1].fillna(0).sort_values()
+    )
     yield from (levels.isin(keys.index[:length]) for length in range(len(keys)))
 
 

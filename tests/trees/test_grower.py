@@ -13,10 +13,7 @@ from spark_uplift.bins.layout import N_BINS
 from spark_uplift.errors import InputError
 from spark_uplift.models.archive import to_bytes
 from spark_uplift.settings import CRITERIA
-from spark_uplift.trees import grower
-from spark_uplift.trees import histograms
-from spark_uplift.trees import refill
-from spark_uplift.trees import subtrees
+from spark_uplift.trees import grower, histograms, refill, subtrees
 from spark_uplift.trees.estimands import ArmMeans
 from spark_uplift.trees.growth import Plan
 

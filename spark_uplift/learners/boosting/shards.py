@@ -24,11 +24,12 @@ from spark_uplift.errors import InputError
 from spark_uplift.learners.boosting.blend import blend
 from spark_uplift.learners.boosting.candidates import T_LEARNER, Candidates, fit_candidates
 from spark_uplift.learners.boosting.problem import FEW_FOLDS, MANY_FOLDS, Problem
-from spark_uplift.learners.common import describe_training, weighted_shares
+from spark_uplift.learners.common import describe_training
 from spark_uplift.models.boosting import BoostingModel
 from spark_uplift.numerics.blas import one_blas_thread
 from spark_uplift.numerics.threads import N_CORES
 from spark_uplift.settings import BoostingSettings
+from spark_uplift.trees.estimands import Estimand
 from spark_uplift.trees.estimates import arm_means
 from spark_uplift.trees.routing import Ensemble
 from spark_uplift.trees.source import Census, Source
@@ -90,7 +91,7 @@ def _pose(
     if not adjustment.baselines:
         level += float(arm_means(census.target.real(census.bag_sums.sum(axis=(0, 1)))))
     return Problem(
-        settings, weighted_shares(census), level, adjustment.link, adjustment.scale, n_shards, n_folds, folds
+        settings, census.shares, level, adjustment.link, adjustment.scale, n_shards, n_folds, folds
     )
 
 
@@ -109,8 +110,10 @@ def _held_out(problem: Problem, n_shard_keys: int, block: Block) -> Block:
     return block.take(np.flatnonzero(held_out.take(block.bag) & (block.shard_key < n_shard_keys)))
 
 
-def fit_boosting(source: Source, intake: Intake, settings: BoostingSettings) -> BoostingModel:
-    source, adjustment = adjust(source, intake, settings)
+def fit_boosting(
+    source: Source, intake: Intake, settings: BoostingSettings, estimand: Estimand
+) -> BoostingModel:
+    source, adjustment = adjust(source, intake, settings, estimand, thorough=True, keeps_shard_keys=True)
     census, features = source.census, intake.binner.features
     problem = _pose(settings, census, intake.facts.arms, len(features), adjustment)
     n_workers = 1 if source.remote or problem.n_shards > 1 else N_CORES

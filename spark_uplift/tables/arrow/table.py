@@ -109,7 +109,9 @@ def _new_array(column: NewColumn, values: np.ndarray) -> pa.Array:
         return pa.array(values.astype(column.dtype, copy=False))
     n_rows, width = values.shape
     keys = pa.array(column.keys).take(np.tile(np.arange(width, dtype=np.int32), n_rows))
-    return pa.MapArray.from_arrays(np.arange(n_rows + 1, dtype=np.int32) * width, keys, values.astype(column.dtype).reshape(-1))
+    return pa.MapArray.from_arrays(
+        np.arange(n_rows + 1, dtype=np.int32) * width, keys, values.astype(column.dtype).reshape(-1)
+    )
 
 
 def _new_field(column: NewColumn) -> pa.Field:
