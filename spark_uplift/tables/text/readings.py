@@ -61,7 +61,6 @@ class Reading:
     type: pa.DataType
     options: Mapping[str, str]
     role: str | None
-    has_words_for_missing: bool
     decimal: str | None = None  # Where the cells have marks.
     exponent: str = ""  # For percentages.
     order: str = DAY_FIRST
@@ -74,8 +73,7 @@ class Reading:
             ]
             values = cells if self.role and "false" not in spaces else text
             return pc.if_else(matches(cells, NO_VALUE if self.role == "arm" else ""), None, values)
-        if self.has_words_for_missing:
-            cells = pc.if_else(matches(cells, f"{NO_VALUE}|(?i:None)"), None, cells)
+        cells = pc.if_else(matches(cells, f"{NO_VALUE}|(?i:None)"), None, cells)
         if self.decimal != "," and not (pa.types.is_temporal(self.type) and date_patterns(self.options)):
             with suppress(pa.ArrowInvalid, pa.ArrowNotImplementedError):
                 return cells.cast(self.type)  # Most columns are written as Arrow expects.
@@ -259,9 +257,8 @@ class _Column:
         } and units != ["%"]
         if "zero-padded" in seen:
             is_whole &= max(map(len, self.survey["zero-padded"].examples)) < 19
-        is_plain = self.survey.keys() <= {"integer", "long"}
         kind = pa.int64() if is_whole else pa.float64()
-        return Reading(kind, self.options, self.role, mark, is_plain, "e-2" if units == ["%"] else "")
+        return Reading(kind, self.options, self.role, mark, "e-2" if units == ["%"] else "")
 
     def _decimal_mark(self, doubtful: set[str]) -> str:
         """For a column whose only marks are followed by three digits."""

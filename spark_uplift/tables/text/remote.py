@@ -2,7 +2,7 @@
 
 import pickle
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial, reduce
 from itertools import groupby
 from urllib.parse import unquote
@@ -27,7 +27,7 @@ from spark_uplift.tables.text.looks import Survey, all_merged, survey
 from spark_uplift.tables.text.readings import Opened, Plan, Roles, roles_of, typed_in_json
 from spark_uplift.tables.text.splitter import TOTAL, note_skipped, split
 
-Batches = Iterable[pa.RecordBatch]
+Batches = Iterator[pa.RecordBatch]
 _TYPES = {
     **{
         pa.string(): T.StringType(),

@@ -83,10 +83,10 @@ def _blocks(chunks: Iterable[bytes], layout: Layout, name: str) -> Iterator[str]
             ) from None
         rest = rest.removeprefix("\ufeff").replace(layout.options.get("linesep") or "\n", "\n")
         stop = (
-            re.match(f"{row}*+", rest).end()
+            re.match(f"{row}*+", rest).end()  # type: ignore[union-attr]
             if dialect.quote in rest
             else rest.rfind("\n") + 1 or rest.rfind("\r") + 1
-        )  # type: ignore[union-attr]
+        )
         block, rest = rest[:stop], rest[stop:]
         if comment:
             block = "".join(text for text in re.findall(row, block) if not re.match(comment, text))
