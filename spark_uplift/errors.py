@@ -4,6 +4,8 @@ import re
 from collections.abc import Iterable
 from difflib import get_close_matches
 
+# Begins the name of a column that only carries a CSV file's text or order to an output. It is no part of a row.
+CARRIED = "_uplift_carried"
 INSTALL_SPARK = 'Install it from the project folder with: pip install ".[spark]"'
 SOURCE_CHANGED = (
     "The input changed while it was being read: its source is not deterministic, or was written to meanwhile. "
@@ -34,7 +36,7 @@ def listing(values: Iterable[object], most: int = 12) -> str:
 
 def suggestion(name: str, known: Iterable[str]) -> str:
     """A sentence with the nearest known name, or with the known names where none is near."""
-    by_folded = {candidate.casefold(): candidate for candidate in known}
+    by_folded = {candidate.casefold(): candidate for candidate in known if not candidate.startswith(CARRIED)}
     nearest = get_close_matches(name.casefold(), by_folded, n=1)
     return (
         f"Did you mean {by_folded[nearest[0]]!r}?"

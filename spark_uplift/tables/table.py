@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Self, TypeVar
 import numpy as np
 import pyarrow as pa
 
-from spark_uplift.errors import InputError
+from spark_uplift.errors import CARRIED, InputError
 from spark_uplift.tables.expressions import Drawn, Expression, Hash, IsNull, Number, Plain, Stored
 from spark_uplift.tables.progress import Progress
 from spark_uplift.tables.snapshot import Recipe, Snapshot
@@ -102,7 +102,8 @@ class Table(ABC):
 
     def row_hash(self, without: Collection[str] = ()) -> Hash:
         """Of every column whose casefolded name is not in `without`."""
-        names = [self.field(name).name for name in self.names if name.casefold() not in without]
+        own = (name for name in self.names if not name.startswith(CARRIED))
+        names = [self.field(name).name for name in own if name.casefold() not in without]
         # Where the nulls are counts too, or (null, 1) would equal (1, null).
         return Hash(tuple(part for name in names for part in (Stored(name), IsNull(name))) or (0,))
 

@@ -42,7 +42,8 @@ def test_an_output_is_replaced_only_when_asked_and_keeps_its_permissions(
 ):
     if "exchange" in name:
         monkeypatch.setattr(filesystems, "_exchange", lambda *_: False)
-    assert score(out := tmp_path / name, "--where", "id < 2").code == 0
+    out = tmp_path / name
+    assert score(out, "--where", "id < 2").code == 0
     out.chmod(0o700)
     assert "exists. Add --overwrite" in score(out).err and ids(out) == {0, 1}
     assert score(out, "--overwrite", "--where", "id = 5").code == 0 and ids(out) == {5}

@@ -14,7 +14,7 @@ from pyspark.errors import AnalysisException
 from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
-from spark_uplift.errors import SOURCE_CHANGED, InputError, find_name, listing
+from spark_uplift.errors import CARRIED, SOURCE_CHANGED, InputError, find_name, listing
 from spark_uplift.numerics.threads import N_CORES
 from spark_uplift.tables.expressions import Drawn, Hash, Plain, Stored
 from spark_uplift.tables.progress import Progress
@@ -162,8 +162,9 @@ class SparkTable(Table):
     def numbered(self, name: str, key: Hash, only: Plain | None = None) -> Self:
         # Only copies of a row may tie, and a hash alone cannot tell [1, null] from [null, 1].
         nested = [Stored(field.name) for field in self._fields if "<" in field.dataType.simpleString()]
+        carried = [quoted(name) for name in self.names if name.startswith(CARRIED)]
         text = (compiler := self._compiler()).text
-        order = ", ".join([text(self.row_hash()), *map(text, nested)])
+        order = ", ".join([text(self.row_hash()), *map(text, nested), *carried])
         number = F.expr(f"row_number() OVER (PARTITION BY {text(key)} ORDER BY {order})")
         if only is None:
             df = compiler.df.withColumn(name, number)

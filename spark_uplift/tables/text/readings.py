@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from spark_uplift.errors import InputError
+from spark_uplift.errors import CARRIED, InputError
 from spark_uplift.settings import MAX_FEATURES
 from spark_uplift.tables.table import NUMERIC_KINDS, Table
 from spark_uplift.tables.text.dates import CLEAR, DAY_FIRST, MONTH_FIRST, TIME_LOOKS, instants
@@ -136,10 +136,7 @@ class Plan:
             name: _Column(name, survey, roles[name], options, sep, usual).reading()
             for name, survey in surveys.items()
         }
-        prefix = "_text"
-        while any(name.casefold().startswith(prefix) for name in roles):
-            prefix += "_"
-        return cls(readings, {f"{prefix}{i}": name for i, name in enumerate(surveys) if keep_text})
+        return cls(readings, {f"{CARRIED}{i}": name for i, name in enumerate(surveys) if keep_text})
 
     @property
     def schema(self) -> pa.Schema:
