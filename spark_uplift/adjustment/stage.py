@@ -15,9 +15,10 @@ import numpy as np
 from spark_uplift.bins.blocks import Block
 from spark_uplift.bins.intake import Intake
 from spark_uplift.bins.layout import N_SHARD_KEYS, OTHER_BIN
+from spark_uplift.booster.backfit import Layout
 from spark_uplift.booster.losses import BalanceLoss, balance, weights_of, with_mean_weight_one
 from spark_uplift.booster.outcomes import OutcomeScale, fit_outcomes
-from spark_uplift.booster.rounds import Boost, Booster, Layout, fold_of_bags, members_of
+from spark_uplift.booster.rounds import Boost, Booster, fold_of_bags, members_of
 from spark_uplift.errors import InputError, listing
 from spark_uplift.numerics.blas import one_blas_thread
 from spark_uplift.numerics.links import LINKS

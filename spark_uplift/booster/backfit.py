@@ -2,15 +2,16 @@
 
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from spark_uplift.bins.blocks import Block
+from spark_uplift.bins.cuts import BinProfile
 from spark_uplift.bins.features import Feature
 from spark_uplift.bins.layout import LEVEL_SET_BYTES, N_BINS, NODE, NOTHING_RIGHT
 from spark_uplift.booster.losses import Loss, directions
-from spark_uplift.booster.smoother import fit_curve
+from spark_uplift.booster.smoother import bases_of, fit_curve
 from spark_uplift.numerics.jit import kernel
 from spark_uplift.numerics.sums import sums_by
 from spark_uplift.numerics.threads import stop_if_abandoned
@@ -20,6 +21,26 @@ Curves = dict[int, np.ndarray]  # By feature: scores [bin, group]
 
 _MOST_SWEEPS = 12
 _NEGLIGIBLE = 0.15  # A curve less probable than this is left out, so that no effect stays no effect.
+
+
+def bin_counts(rows: Block) -> np.ndarray:
+    """The rows in each [feature, bin]."""
+    return np.stack([np.bincount(column, minlength=N_BINS) for column in rows.bins])
+
+
+class Layout(NamedTuple):
+    """What all the boosters on one set of rows share."""
+
+    features: Sequence[Feature]
+    profile: BinProfile
+    counts: np.ndarray  # [feature, bin]
+    bases: list[Any]
+    n_workers: int
+
+    @classmethod
+    def of(cls, rows: Block, features: Sequence[Feature], profile: BinProfile, n_workers: int) -> "Layout":
+        counts = bin_counts(rows)
+        return cls(features, profile, counts, list(map(bases_of, features, counts)), n_workers)
 
 
 @kernel

@@ -7,8 +7,9 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from spark_uplift.bins.blocks import Block
+from spark_uplift.booster.backfit import Layout
 from spark_uplift.booster.losses import OutcomeLoss, weights_of, with_mean_weight_one
-from spark_uplift.booster.rounds import Boost, Booster, Layout, members_of
+from spark_uplift.booster.rounds import Boost, Booster, members_of
 from spark_uplift.booster.terms import Terms
 from spark_uplift.numerics.links import LINKS
 

@@ -5,22 +5,19 @@ the other is an ordinary curve of a reweighted problem, so the two are refitted 
 """
 
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from spark_uplift.bins.blocks import Block
 from spark_uplift.bins.features import Feature
-from spark_uplift.booster.backfit import Curves, lookup_tree
+from spark_uplift.booster.backfit import Curves, Layout, lookup_tree
 from spark_uplift.booster.losses import Loss, chance_gain, directions, own_scores
 from spark_uplift.booster.smoother import fit_curve
 from spark_uplift.numerics.statistics import ratio
 from spark_uplift.numerics.sums import sums_by
 from spark_uplift.numerics.threads import stop_if_abandoned
 from spark_uplift.trees.routing import Ensemble
-
-if TYPE_CHECKING:
-    from spark_uplift.booster.rounds import Layout
 
 _CURVE_SEEDS = 4
 _SCREENED_VALUES = 100_000_000  # Rows times pairs of features, in the search for slopes that multiply.
@@ -48,7 +45,7 @@ def _segments(feature: Feature, curve: np.ndarray, counts: np.ndarray) -> np.nda
 
 
 class _Fitter:
-    def __init__(self, rows: Block, loss: Loss, scores: np.ndarray, layout: "Layout") -> None:
+    def __init__(self, rows: Block, loss: Loss, scores: np.ndarray, layout: Layout) -> None:
         self.rows, self.layout, self.ways = rows, layout, directions(loss)
         self.w, self.y = loss.linearised(rows, scores)
         self.inclusion = 0.3 / len(layout.features)
@@ -115,7 +112,7 @@ class _Fitter:
         return product
 
 
-def fit_products(rows: Block, loss: Loss, scores: np.ndarray, curves: Curves, layout: "Layout") -> Ensemble:
+def fit_products(rows: Block, loss: Loss, scores: np.ndarray, curves: Curves, layout: Layout) -> Ensemble:
     """For a quadratic loss whose `scores` already hold `curves`."""
     fitter = _Fitter(rows, loss, scores, layout)
     products = [fitter.product(way, seed) for way, seed in fitter.seeds(curves)]

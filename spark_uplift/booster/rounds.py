@@ -8,13 +8,10 @@ import numpy as np
 
 from spark_uplift.bins.bags import draw_bags
 from spark_uplift.bins.blocks import Block
-from spark_uplift.bins.cuts import BinProfile
-from spark_uplift.bins.features import Feature
-from spark_uplift.bins.layout import N_BAGS, N_BINS, ROWS
-from spark_uplift.booster.backfit import Curves, add_curves, fit_curves
+from spark_uplift.bins.layout import N_BAGS, ROWS
+from spark_uplift.booster.backfit import Curves, Layout, add_curves, fit_curves
 from spark_uplift.booster.losses import Loss, measure_problem
 from spark_uplift.booster.products import fit_products
-from spark_uplift.booster.smoother import bases_of
 from spark_uplift.booster.terms import Terms
 from spark_uplift.numerics.hashes import hash_of
 from spark_uplift.numerics.threads import in_parallel
@@ -59,26 +56,6 @@ class Member(NamedTuple):
     training: Block
     held_out: Block
     bags: np.ndarray  # Whether it learns from each bag.
-
-
-def bin_counts(rows: Block) -> np.ndarray:
-    """The rows in each [feature, bin]."""
-    return np.stack([np.bincount(column, minlength=N_BINS) for column in rows.bins])
-
-
-class Layout(NamedTuple):
-    """What all the boosters on one set of rows share."""
-
-    features: Sequence[Feature]
-    profile: BinProfile
-    counts: np.ndarray  # [feature, bin]
-    bases: list[Any]
-    n_workers: int
-
-    @classmethod
-    def of(cls, rows: Block, features: Sequence[Feature], profile: BinProfile, n_workers: int) -> "Layout":
-        counts = bin_counts(rows)
-        return cls(features, profile, counts, list(map(bases_of, features, counts)), n_workers)
 
 
 def fold_of_bags(n_folds: int) -> np.ndarray:

@@ -13,9 +13,10 @@ from typing import NamedTuple
 import numpy as np
 
 from spark_uplift.bins.blocks import Block
+from spark_uplift.booster.backfit import Layout
 from spark_uplift.booster.losses import EffectLoss, weights_of
 from spark_uplift.booster.outcomes import fit_outcomes
-from spark_uplift.booster.rounds import Boost, Booster, Layout, Scores, fold_of_bags, members_of
+from spark_uplift.booster.rounds import Boost, Booster, Scores, fold_of_bags, members_of
 from spark_uplift.booster.terms import Terms
 from spark_uplift.learners.boosting.problem import Problem, Residuals, residuals_of
 from spark_uplift.settings import BoostingSettings

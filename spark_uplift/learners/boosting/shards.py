@@ -17,8 +17,8 @@ from spark_uplift.bins.cuts import BinProfile
 from spark_uplift.bins.features import Feature
 from spark_uplift.bins.intake import Intake
 from spark_uplift.bins.layout import N_SHARD_KEYS, WEIGHT
-from spark_uplift.booster.backfit import constant_ensemble
-from spark_uplift.booster.rounds import Layout, bin_counts, fold_of_bags
+from spark_uplift.booster.backfit import Layout, bin_counts, constant_ensemble
+from spark_uplift.booster.rounds import fold_of_bags
 from spark_uplift.booster.terms import Terms
 from spark_uplift.errors import InputError
 from spark_uplift.learners.boosting.blend import blend
