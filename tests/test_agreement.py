@@ -13,10 +13,10 @@ import pytest
 import support
 from hypothesis import HealthCheck, Phase, assume, given, settings
 from hypothesis import strategies as st
-from spark_uplift.spark.columns import quoted
 
 import spark_uplift
 from spark_uplift.models.sql.dialects import DIALECTS
+from spark_uplift.tables.rules import quoted
 
 N_ROWS, N_NEW = 700, 100
 FLOATS = [np.nan, np.inf, -np.inf, -0.0, 0.0, 5e-324, 0.1, np.nextafter(0.1, 1), 1.7e308, -1.7e308]
