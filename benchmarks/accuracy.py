@@ -15,7 +15,7 @@ import numpy as np
 import pandas as pd
 import peers
 from accuracy_designs import CONFIRMATION, TUNING, generated
-from harness import Table, session
+from harness import Table
 
 from spark_uplift import UpliftBoosting, UpliftForest, UpliftTree, datasets
 
@@ -37,8 +37,7 @@ def features_of(frame):
 def error_of(name, train, test):
     features = features_of(train)
     if name in OURS:
-        df = spark.createDataFrame(train[[*features, "treatment", "outcome"]])
-        effects = OURS[name](feature_cols=features).fit(df).predict(test).uplift
+        effects = OURS[name](feature_cols=features).fit(train).predict(test).uplift
     else:
         x = pd.get_dummies(pd.concat([train[features], test[features]])).to_numpy(float)
         x = np.ascontiguousarray(x)
@@ -97,7 +96,7 @@ def cts():
         Table("cts", "Estimator", "Share of the optimal gain"),
         datasets.local("cts", 50_000, seed=999),
     )
-    train, features = datasets.cts(spark, 4 * 32_000, seed=arguments.seeds[0]), features_of(test)
+    train, features = datasets.local("cts", 4 * 32_000, seed=arguments.seeds[0]), features_of(test)
     effects = np.column_stack([np.zeros(len(test)), test.filter(like="true_uplift")])
     estimators = {"UpliftBoosting": UpliftBoosting(), "UpliftForest, `cts`": UpliftForest(criterion="cts")}
     for name, estimator in estimators.items():
@@ -130,6 +129,5 @@ if __name__ == "__main__":
     arguments.cache.parent.mkdir(exist_ok=True)
     cache = json.loads(arguments.cache.read_text()) if arguments.cache.exists() else {}
     warnings.simplefilter("ignore")
-    spark = session("2g")
     for suite in arguments.suites:
         SUITES[suite]()

@@ -7,6 +7,7 @@ FOLDER holds the Parquet files of: spark-uplift generate criteo_like --n 1397959
 """
 
 import argparse
+import sys
 import tempfile
 import time
 import warnings
@@ -14,13 +15,15 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from spark_uplift.evaluation.passes import LocalRows
+from harness import CRITEO, session
+from pyspark.sql import functions as F
 
-from spark_uplift.evaluation.counts import count, prepare
+from spark_uplift import allocate, evaluate
 from spark_uplift.evaluation.delta_method import N_GROUPS
-from spark_uplift.evaluation.measures import Measures
 
-CRITEO_FEATURES = [f"f{i}" for i in range(12)]
+sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
+from evaluation_rows import measured
+
 POPULATION = 4_000_000
 
 
@@ -97,21 +100,10 @@ DESIGNS = {
 }
 
 
-def measures_of(block):
-    block = block | {
-        "arm": block["arm"].astype(np.int8),
-        "outcome": block["outcome"].astype(float),
-        "policy": (block["score"] <= 0).astype(np.int8),
-    }
-    n_arms, is_binary = int(block["arm"].max()) + 1, bool(np.isin(block["outcome"], [0, 1]).all())
-    counts = count(LocalRows(prepare(block), len(block["arm"])), n_arms, is_binary)
-    return Measures(counts, [str(arm) for arm in range(n_arms)], 0.95)
-
-
 def intervals(design, rng, n):
     """Each figure's value, lower end and upper end in one draw."""
     block = design(rng, n)
-    measures = measures_of(block | {"rival": block["score"] + rng.normal(0, 0.3, n)})
+    measures = measured(**block, rival=block["score"] + rng.normal(0, 0.3, n))
     metrics, policies = measures.metrics(), measures.policies()
     found = {name: metrics.loc[name] for name in ("qini", "auuc", "autoc", "criteo_auuc")}
     found["top 30%"] = measures.curve().loc[30, ["effect", "effect_lower", "effect_upper"]]
@@ -133,20 +125,9 @@ def coverage(args):
         for _ in range(args.draws):
             block = design(rng, n)
             noise = rng.normal(size=n) if "group" not in block else rng.normal(size=n // 5).repeat(5)
-            covered["noise beats random"] += measures_of(block | {"score": noise}).beats_random()
+            covered["noise beats random"] += measured(**block | {"score": noise}).beats_random()
         rows[f"{design.__name__}, {n:,} rows"] = 100 * covered / args.draws
         print(pd.DataFrame(rows).T.tail(1).round(1).to_string(header=len(rows) == 1), flush=True)
-
-
-def start_spark():
-    from pyspark.sql import SparkSession
-
-    builder = SparkSession.builder.master("local[2]").config("spark.driver.memory", "6g")
-    spark = (
-        builder.config("spark.ui.enabled", False).config("spark.ui.showConsoleProgress", False).getOrCreate()
-    )
-    spark.sparkContext.setLogLevel("ERROR")
-    return spark
 
 
 def scikit_uplift_with_bootstrap(folder, draws):
@@ -163,11 +144,7 @@ def scikit_uplift_with_bootstrap(folder, draws):
 
 
 def speed(args):
-    from pyspark.sql import functions as F
-
-    from spark_uplift import allocate, evaluate
-
-    spark = start_spark()
+    spark = session("6g")
     data, folder = spark.read.parquet(args.data), args.scores or tempfile.mkdtemp() + "/scores"
     if not Path(folder).exists():
         # A noisy model whose scores are all distinct, which is the hardest case for ranking.
@@ -184,7 +161,11 @@ def speed(args):
         return dict(audience.groupBy("action").count().collect())
 
     runs = [
-        ("evaluate", "with features", lambda df: evaluated(df, feature_cols=CRITEO_FEATURES, id_col="id")),
+        (
+            "evaluate",
+            "with features",
+            lambda df: evaluated(df, feature_cols=CRITEO["feature_cols"], id_col="id"),
+        ),
         ("evaluate", "a bare score", evaluated),
         ("allocate", "and count the actions", allocated),
     ]

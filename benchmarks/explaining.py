@@ -1,12 +1,10 @@
 """Rows a second of `explain` for the three default models, beside LightGBM's TreeSHAP on like ensembles."""
 
-import os
-import sys
 import time
 
 import numpy as np
 import pandas as pd
-from pyspark.sql import SparkSession
+from harness import session
 from pyspark.sql import functions as F
 
 from spark_uplift import UpliftBoosting, UpliftForest, UpliftTree
@@ -36,9 +34,7 @@ def lightgbm_rate(train: pd.DataFrame, n_trees: int, n_leaves: int) -> float:
 
 
 def main() -> None:
-    os.environ["PYSPARK_PYTHON"] = sys.executable
-    builder = SparkSession.builder.master("local[2]").config("spark.ui.showConsoleProgress", False)
-    spark = builder.getOrCreate()
+    spark = session("1g")
     train = logistic(spark, 50_000).cache()
     frame = train.toPandas()
     for estimator, n_rows in ROWS.items():

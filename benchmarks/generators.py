@@ -1,12 +1,8 @@
 """Time criteo_like in a local Spark, and profile it beside the figures published for the real benchmark."""
 
-import os
-import sys
-import time
-
 import numpy as np
 import pandas as pd
-from pyspark.sql import SparkSession
+from harness import session, timed
 
 from spark_uplift.datasets import criteo_like, local
 from spark_uplift.datasets.criteo import CRITEO_ROWS
@@ -15,14 +11,9 @@ PUBLISHED_DISTINCT = [2_181_959, 60, 808_663, 552, 260, 132, 1_645, 622_143, 3_7
 
 
 def seconds_to_generate() -> float:
-    os.environ["PYSPARK_PYTHON"] = sys.executable
-    spark = (
-        SparkSession.builder.master("local[2]").config("spark.ui.showConsoleProgress", False).getOrCreate()
-    )
+    spark = session("1g")
     for n in (1_000, CRITEO_ROWS):  # The first run starts the workers.
-        start = time.perf_counter()
-        criteo_like(spark, n).write.format("noop").mode("overwrite").save()
-        seconds = time.perf_counter() - start
+        _, seconds = timed(criteo_like(spark, n).write.format("noop").mode("overwrite").save)
     spark.stop()
     return seconds
 

@@ -1,16 +1,14 @@
 """rank_features: its `speed` beside CausalML's filters, or its `recall` of the true features."""
 
 import argparse
-import os
 import sys
 import tempfile
-import time
 import warnings
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from pyspark.sql import SparkSession
+from harness import session, timed
 
 from spark_uplift import rank_features
 from spark_uplift.datasets import local, logistic
@@ -21,11 +19,6 @@ from local_ranking import ranked
 
 PEER_NAMES = {"f": "F", "lr": "LR", "kl": "KL", "ed": "ED", "chi2": "Chi"}
 UPLIFT_FEATURES = {f"x{i}" for i in range(11, 17)}
-
-
-def timed(function, *arguments, **options):
-    start = time.perf_counter()
-    return function(*arguments, **options), time.perf_counter() - start
 
 
 def peer_scores(frame: pd.DataFrame, features: list[str], method: str) -> pd.Series:
@@ -42,9 +35,7 @@ def peer_scores(frame: pd.DataFrame, features: list[str], method: str) -> pd.Ser
 
 def speed(args: argparse.Namespace) -> None:
     """We read Parquet; CausalML has its frame in memory. It loops over the features, so its time scales."""
-    os.environ["PYSPARK_PYTHON"] = sys.executable
-    builder = SparkSession.builder.master("local[2]").config("spark.driver.memory", "4g")
-    spark = builder.config("spark.ui.showConsoleProgress", False).getOrCreate()
+    spark = session("4g")
     features = [f"x{i}" for i in range(1, 101)]
     with tempfile.TemporaryDirectory() as folder:
         made = logistic(spark, args.rows or 1_000_000, n_irrelevant=84)
