@@ -17,12 +17,26 @@ def examples(page):
     return "\n".join(re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL))
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/guide.md"])
-def test_the_examples_run_and_find_the_effect(spark, page, tmp_path, monkeypatch):
+def test_the_readme_s_example_finds_the_effect_and_spends_the_budget(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    exec(examples("README.md"), names := {})
+    assert names["result"].beats_random
+    assert (tmp_path / "report.html").exists()
+    assert (names["audience"].action == "1").sum() == 1000
+
+
+def test_the_example_of_other_tables_finds_the_effect(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    exec(examples("docs/tables.md"), names := {})
+    assert names["result"].beats_random
+    assert names["scored"]["arm_uplift"].struct["1"].to_list() == names["scored"]["uplift"].to_list()
+
+
+def test_the_guide_s_examples_run_and_find_the_effect(spark, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {"spark": spark}
     # The JVM keeps the working directory that it started in.
-    exec(examples(page).replace('"model"', repr(str(tmp_path / "model"))), names)
+    exec(examples("docs/guide.md").replace('"model"', repr(str(tmp_path / "model"))), names)
     assert names["result"].beats_random
     assert (tmp_path / "report.html").exists()
     assert names["audience"].filter("action = '1'").count() > 0
@@ -63,3 +77,13 @@ def test_the_reference_has_every_parameter():
 def test_links_lead_somewhere(page):
     targets = re.findall(r"\]\(([^)#:]+)[#)]", page.read_text())
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_architecture_names_every_package_and_only_files_that_exist():
+    named, package = (
+        re.findall(r"`([\w/.]+)`", (ROOT / "docs/architecture.md").read_text()),
+        ROOT / "spark_uplift",
+    )
+    assert {path.parent.name for path in package.glob("*/__init__.py")} <= set(named)
+    paths = [name for name in named if "/" in name]
+    assert [name for name in paths if not (package / name).exists() and not (ROOT / name).exists()] == []
