@@ -1,5 +1,6 @@
 """The package as users get it, outside the checkout. Too slow for `make test`: run `make test-install`."""
 
+import csv
 import json
 import os
 import shutil
@@ -16,6 +17,7 @@ pytestmark = pytest.mark.deployment
 
 ROOT = Path(__file__).resolve().parents[2]
 ENV = {key: value for key, value in os.environ.items() if not key.startswith(("PYSPARK", "SPARK", "PYTHON"))}
+NO_JAVA = {"PATH": "", "JAVA_HOME": ""}
 FLOOR = Path(os.environ["SPARK_UPLIFT_TEST_FLOOR"])
 PYTHONS = {"newest": Path(sys.executable), "floor": FLOOR / "bin/python"}
 
@@ -111,15 +113,26 @@ def test_a_model_scores_the_same_under_the_other_spark(saved, name, major, kind)
     assert len(set(scores)) > 2
 
 
-def test_without_pyspark_or_java_a_model_predicts_and_training_says_what_to_install(bare, saved):
-    nothing = {"cwd": saved, "PATH": "", "JAVA_HOME": ""}
+def test_without_pyspark_or_java_a_model_from_spark_predicts(bare, saved):
     script = ROWS + "print(spark_uplift.load('floor/UpliftForest').predict(rows).uplift.tolist())"
-    predicted = json.loads(run(bare / "python", "-c", script, **nothing).stdout)
+    predicted = json.loads(run(bare / "python", "-c", script, cwd=saved, **NO_JAVA).stdout)
     assert predicted == json.loads((saved / "floor/UpliftForest.json").read_text())
-    importing = run(bare / "python", "-c", "from spark_uplift import UpliftForest", code=1, **nothing)
-    assert INSTALL_SPARK in importing.stderr
-    words = ["train", "--input", "rows.csv", "--feature-cols", "x1", "--output", "model"]
-    assert INSTALL_SPARK in run(bare / "spark-uplift", *words, code=3, **nothing).stderr
+
+
+def test_without_pyspark_or_java_the_whole_job_runs_and_spark_says_what_to_install(bare, tmp_path):
+    def command(line, code=0):
+        return run(bare / "spark-uplift", *line.split(), cwd=tmp_path, code=code, **NO_JAVA)
+
+    command("generate nie_wager --n 4000 --setup B --output rows.csv")
+    command("split --input rows.csv --where id>=1000 --id-col id --output train.csv --test-output test.csv")
+    command("train --input train.csv --feature-cols x1,x2 --estimator tree --output model")
+    command("evaluate --model model --input test.csv --output report.html")
+    command("allocate --model model --input test.csv --cost 0.5 --budget 50 --output audience.csv")
+    with (tmp_path / "audience.csv").open() as audience:
+        assert sum(row["action"] == "1" for row in csv.DictReader(audience)) == 100
+    assert "<svg" in (tmp_path / "report.html").read_text()
+    refusal = command("score --model model --input test.csv --output scores.csv --engine spark", code=3)
+    assert INSTALL_SPARK in refusal.stderr
 
 
 def test_the_wheel_runs_the_demo(wheel, tmp_path):
