@@ -10,7 +10,7 @@ import pandas as pd
 from spark_uplift.adjustment.stage import Adjustment, fit_adjustment
 from spark_uplift.bins.blocks import Block
 from spark_uplift.bins.intake import Intake
-from spark_uplift.errors import listing
+from spark_uplift.errors import SOURCE_CHANGED, InputError, listing
 from spark_uplift.evaluation.balance import CLEAR, balance_table
 from spark_uplift.evaluation.counts import count
 from spark_uplift.evaluation.measures import Measures
@@ -115,6 +115,8 @@ class Study:
         rows, source = self._load(
             offers, bool(suspects or (offers and balance is not None) or (describe and has_features))
         )
+        if rows.n_rows != self.experiment.n_rows:
+            raise InputError(SOURCE_CHANGED)
         if source and describe:
             self.segments = find_segments(source, self.sampled[1])
         if source is None or balance is None:
