@@ -143,7 +143,7 @@ class Table(ABC):
 
     @abstractmethod
     def numbered(self, name: str, key: Hash, only: Plain | None = None) -> Self:
-        """With a column that counts from 1 among the rows that share a key. It is 0 where `only` is 0."""
+        """With an int32 column that counts from 1 among the rows that share a key. It is 0 where `only` is 0."""
 
     @abstractmethod
     def distinct(self, reads: Reads) -> Self:

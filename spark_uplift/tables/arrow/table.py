@@ -244,15 +244,13 @@ class ArrowTable(Table):
     ) -> Self:
         return self._adding(reads, lambda part: function(part.read(reads)), added)
 
-    def _with_counts(self, name: str, counted: Iterable[tuple[np.ndarray, np.ndarray]]) -> Self:
+    def _with_counts(self, column: NewColumn, counted: Iterable[tuple[np.ndarray, np.ndarray]]) -> Self:
         """With a column of these counts at these positions in the source, and of 0 elsewhere."""
         pairs = list(counted)
-        counts = np.zeros(max((rows[-1] for rows, _ in pairs if len(rows)), default=0) + 2, np.int64)
+        counts = np.zeros(max((rows[-1] for rows, _ in pairs if len(rows)), default=0) + 2, column.dtype)
         while pairs:
             counts.put(*pairs.pop())
-        return self._adding(
-            {}, lambda part: [counts.take(part.rows, mode="clip")], [NewColumn(name, np.int64)]
-        )
+        return self._adding({}, lambda part: [counts.take(part.rows, mode="clip")], [column])
 
     def numbered(self, name: str, key: Hash, only: Plain | None = None) -> Self:
         def keyed(part: Part) -> tuple[np.ndarray, np.ndarray]:
@@ -260,7 +258,8 @@ class ArrowTable(Table):
             return part.rows, part.read({"": key})[""].to_numpy().view(np.uint64)
 
         counter, found = CopyCounter(), self._each([*columns_in(key), *columns_in(only)], keyed)
-        return self._with_counts(name, ((rows, counter.count(keys) + 1) for rows, keys in found))
+        numbers = ((rows, counter.count(keys) + 1) for rows, keys in found)
+        return self._with_counts(NewColumn(name, np.int32), numbers)
 
     def distinct(self, reads: Reads) -> Self:
         def keyed(part: Part) -> tuple[np.ndarray, np.ndarray]:
@@ -278,8 +277,8 @@ class ArrowTable(Table):
         for rows, keys in read._each(reads, keyed):
             is_first = counter.count(keys) == 0
             firsts.append((rows[is_first], keys[is_first]))
-        counted = read._with_counts("copies", ((rows, counter.count(keys, 0)) for rows, keys in firsts))
-        return counted._then(
+        copies = ((rows, counter.count(keys, 0)) for rows, keys in firsts)
+        return read._with_counts(NewColumn("copies", np.int64), copies)._then(
             lambda names: [*names, "copies"],
             lambda part, _: part.where(part.columns["copies"].to_numpy() > 0),
         )
