@@ -33,12 +33,8 @@ def refuse_overlap(
     for option in ("input", "model", "config"):
         if name := getattr(args, option, None):
             # The config file is on this machine, whatever Spark's default file system.
-            read = (
-                Location(option, f"file:{os.path.abspath(name)}")
-                if option == "config"
-                else location_of(args, option)
-            )
-            found = relation(output, read, spark)
+            here = Location(option, f"file:{os.path.abspath(name)}")
+            found = relation(output, here if option == "config" else location_of(args, option), spark)
             if (found, option) == ("is", "input") and may_be_input:
                 is_input = True
             elif found:
@@ -60,11 +56,7 @@ def summary_file(args: Namespace) -> Document | None:
     """Each run replaces its summary, so that must be none of the command's other files."""
     for option in ("output", "test_output"):
         name = getattr(args, option, None)
-        if name and relation(Location("summary", args.summary), Location(option, name)) in (
-            "is",
-            "is inside",
-        ):
-            raise InputError(
-                f"--summary {args.summary} is, or is inside, {flag_of(option)}. Name another file."
-            )
+        found = name and relation(Location("summary", args.summary), Location(option, name))
+        if found in ("is", "is inside"):
+            raise InputError(f"--summary {args.summary} {found} the {flag_of(option)}. Name another file.")
     return document(args, "summary", "summary")

@@ -56,9 +56,7 @@ def main(argv: list[str] | None = None) -> int:
             _write_summary(args.summary, summary)
     except (OSError, InputError) as error:
         if status == "ok":  # Or else the command's own error is the one sentence.
-            print(
-                f"Error: The command did its work, but its summary {str(error).rstrip('.')}.", file=sys.stderr
-            )
+            print(f"Error: The work is done, but its summary {str(error).rstrip('.')}.", file=sys.stderr)
             return EXIT_CODES["failed"]
     return EXIT_CODES[status]
 
@@ -77,7 +75,7 @@ def _run(command: str, words: list[str], args: Namespace) -> tuple[str, dict[str
         finally:
             _begin_summary(command, args)
         stdout = sys.stderr if args.summary == "-" else sys.stdout
-        with _interruptible(), _warnings_as_notes(args.verbose), redirect_stdout(stdout):
+        with _interruptible(), _warnings_as_notes(args), redirect_stdout(stdout):
             return "ok", {"result": load_command(command).run(args)}
     except (Exception, KeyboardInterrupt) as error:
         if args.verbose:
@@ -95,7 +93,7 @@ def _explain(error: BaseException, args: Namespace) -> tuple[str, str]:
         return "interrupted", "Interrupted."
     in_task = re.search(r"spark_uplift\.errors\.InputError: (.*)", str(error))  # A line of the JVM's trace.
     if in_task or isinstance(error, InputError):
-        return "bad_input", for_the_shell(in_task[1] if in_task else str(error), getattr(args, "where", None))
+        return "bad_input", for_the_shell(in_task[1] if in_task else str(error), args)
     if isinstance(error, SetupError):
         return "not_set_up", str(error)
     if isinstance(error, MemoryError):
@@ -117,20 +115,19 @@ def _interruptible() -> Iterator[None]:
 
 
 @contextmanager
-def _warnings_as_notes(verbose: bool) -> Iterator[None]:
+def _warnings_as_notes(args: Namespace) -> Iterator[None]:
     with warnings.catch_warnings():
-        if not verbose:
+        if not args.verbose:
             warnings.simplefilter("ignore")
             warnings.simplefilter("default", UserWarning)
             warnings.filterwarnings("ignore", module=r"pyspark\.(?!ml\.base)|pandas|numba")
-            warnings.showwarning = lambda message, *_, **__: note(for_the_shell(str(message)))
+            warnings.showwarning = lambda message, *_, **__: note(for_the_shell(str(message), args))
         yield
 
 
 def _begin_summary(command: str, args: Namespace) -> None:
     """Whatever becomes of this run, an earlier one's success must not be taken for its own."""
     if args.summary and args.summary != "-":
-        name = args.summary
         try:
             file = summary_file(args)
         except InputError:
@@ -138,7 +135,7 @@ def _begin_summary(command: str, args: Namespace) -> None:
             raise
         if file and os.path.isfile(file.place):
             try:
-                _write_summary(name, {"command": command, "status": "running", "exit_code": None})
+                _write_summary(args.summary, {"command": command, "status": "running", "exit_code": None})
             except OSError:
                 os.unlink(file.place)
                 raise

@@ -7,6 +7,7 @@ import shlex
 import sys
 from argparse import Namespace
 
+from spark_uplift.cli.options import flag_of
 from spark_uplift.errors import InputError
 from spark_uplift.tables.stores.replacement import ADD_OVERWRITE
 
@@ -17,6 +18,7 @@ _SECRET_KEY = re.compile(r"(?i)(password|pwd|token|secret|secret\.key)$")
 _FILTER = re.compile(
     r"""(?:leave them out with df\.filter\(|keep only those where )('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")\)?(?=\.$)"""
 )
+_KEYWORD = re.compile(r"(?<![^ ])(\w+)=(True|False|'\w+')(?=[ ,.;]|$)")
 _OVERWRITE = re.compile(rf"{re.escape(ADD_OVERWRITE)}|To replace it, pass overwrite=True\.")
 
 notes: list[str] = []  # Those of the current run, for its summary.
@@ -28,13 +30,19 @@ def note(sentence: str) -> None:
         print(f"Note: {sentence}", file=sys.stderr)
 
 
-def for_the_shell(sentence: str, where: str | None = None) -> str:
+def for_the_shell(sentence: str, args: Namespace) -> str:
     """The library's mends, as the flag or the command that does the same."""
-    so_far = f"({where}) AND " if where else ""
-    sentence = _FILTER.sub(
-        lambda found: f"leave them out with --where {shlex.quote(so_far + ast.literal_eval(found[1]))}",
-        sentence,
-    )
+
+    def condition(found: re.Match[str]) -> str:
+        so_far = f"({args.where}) AND " if getattr(args, "where", None) else ""
+        return f"leave them out with --where {shlex.quote(so_far + ast.literal_eval(found[1]))}"
+
+    def flag(found: re.Match[str]) -> str:
+        name, value = found[1], found[2].strip("'")
+        shown = {"True": flag_of(name), "False": flag_of(f"no_{name}")}.get(value, f"{flag_of(name)} {value}")
+        return shown if name in args else found[0]
+
+    sentence = _FILTER.sub(condition, _KEYWORD.sub(flag, sentence))
     sentence = _OVERWRITE.sub("Add --overwrite to replace it, or name another output.", sentence)
     return sentence.replace("with train_test_split.", "with spark-uplift split.")
 

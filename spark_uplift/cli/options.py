@@ -4,7 +4,7 @@ from argparse import Namespace
 from dataclasses import dataclass, replace
 from typing import Any
 
-from spark_uplift.settings import PARAMETERS, USUAL_LEVEL
+from spark_uplift.settings import PARAMETERS, USUAL_LEVEL, Roles
 
 FORMATS = ("parquet", "csv", "orc", "json", "delta")
 PASSWORD_ENV = "SPARK_UPLIFT_JDBC_PASSWORD"
@@ -54,9 +54,9 @@ def grouped(heading: str, options: list[Option]) -> list[Option]:
     return [replace(option, group=heading) for option in options]
 
 
-def values_of(args: Namespace, *names: str) -> dict[str, Any]:
-    """Those of the named options that the user set, as keyword arguments for the library."""
-    return {name: getattr(args, name) for name in names if name in args.given}
+def values_of(args: Namespace, options: list[Option]) -> dict[str, Any]:
+    """Those of the options that the user set, as keyword arguments for the library."""
+    return {option.name: getattr(args, option.name) for option in options if option.name in args.given}
 
 
 def _table_options(side: str, part: str) -> list[Option]:
@@ -68,6 +68,7 @@ def _table_options(side: str, part: str) -> list[Option]:
     ]
 
 
+ROLES = setting_options(*Roles.__dataclass_fields__)
 MODEL = Option("model", str, "The folder that train wrote.", required=True)
 OVERWRITE = Option("overwrite", bool, "Replace an output that exists.", False)
 MEASURING = [
@@ -77,16 +78,11 @@ MEASURING = [
 _WHERE = Option("where", str, "Read only the rows that meet this Spark SQL condition. May be repeated.")
 INPUT = grouped("input", [*_table_options("input", "reader"), _WHERE])
 OUTPUT = grouped("output", [*_table_options("output", "writer"), OVERWRITE])
+_AUTO = "Local files run in this process, unless the options below, or a session around it, ask for Spark."
 ENGINE = grouped(
     "engine",
     [
-        Option(
-            "engine",
-            str,
-            "Local files run in this process, unless the options below, or a session around it, ask for Spark.",
-            "auto",
-            choices=("auto", "spark", "local"),
-        ),
+        Option("engine", str, _AUTO, "auto", choices=("auto", "spark", "local")),
         Option("master", str, "Where Spark runs: local[*] unless set. Under spark-submit, its own wins."),
         Option("jars", list, "JAR files for a local session, such as a JDBC driver."),
         Option("spark_conf", dict, "Spark settings, such as spark.driver.memory=8g."),

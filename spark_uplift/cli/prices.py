@@ -1,14 +1,14 @@
 """What `evaluate` and `allocate` share: scored input, and the options that put a price on treatments."""
 
 from argparse import Namespace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from spark_uplift.cli.job import Job
-from spark_uplift.cli.options import Option, grouped
+from spark_uplift.cli.options import Option, grouped, values_of
 from spark_uplift.errors import InputError
-
-if TYPE_CHECKING:
-    from spark_uplift.tables.table import Table
+from spark_uplift.models.scoring import with_scores
+from spark_uplift.policy.effects import measure_roles
+from spark_uplift.tables.table import Table
 
 SCORES = [
     Option("model", str, "A folder that train wrote, to score the input with. Else it must hold scores."),
@@ -38,31 +38,20 @@ def _amounts(name: str, given: Any) -> Any:
         if not all(arm.strip() and amount.strip() for arm, _, amount in pairs):
             raise InputError(f"{name} must be ARM=AMOUNT pairs between commas, not {given!r}.")
         given = {arm.strip(): amount for arm, _, amount in pairs}
-    return (
-        {arm: _amount(amount) for arm, amount in given.items()} if isinstance(given, dict) else _amount(given)
-    )
+    return {arm: _amount(one) for arm, one in given.items()} if isinstance(given, dict) else _amount(given)
 
 
 def prices_of(args: Namespace) -> dict[str, Any]:
     """The prices that the user set, as keyword arguments for the library."""
-    given = [option.name for option in PRICES if option.name in args.given]
-    return {name: _amounts(name, getattr(args, name)) for name in given}
+    return {name: _amounts(name, given) for name, given in values_of(args, PRICES).items()}
 
 
-def read_scored(job: Job, numeric: list[Any]) -> "Table":
-    """The input, scored by `--model` if there is one. Names in `numeric` are read from text as numbers."""
-    args = job.args
-    amounts = [one for given in numeric for one in (given.values() if isinstance(given, dict) else [given])]
-    kinds = {name: "measure" for name in amounts if isinstance(name, str)}
-    if args.model is None:
-        return job.read(kinds)
-    from spark_uplift.models.scoring import with_scores
-
+def read_scored(job: Job, *numeric: Any, action_col: str | None = None) -> Table:
+    """The input, scored by `--model` if there is one. Columns that `numeric` name are read as numbers."""
+    roles = measure_roles(job.args.score_col, *numeric) | ({action_col: "arm"} if action_col else {})
+    if job.args.model is None:
+        return job.read(roles)
     model = job.model()
-    # The score does not exist yet, and the columns that training used need their types as they were then.
-    roles = {
-        role: getattr(args, role) or model.training.settings[role]
-        for role in ("treatment_col", "outcome_col")
-        if role in args
-    }
-    return with_scores(job.read(kinds | model.column_kinds, **roles, score_col=None), model)
+    # To be evaluated, the columns that training used need their types as they were then.
+    trained = job.roles(model.training.settings) if "treatment_col" in job.args else {}
+    return with_scores(job.read(trained | roles | model.column_kinds), model)

@@ -94,9 +94,7 @@ def _session(conf: dict[str, str]) -> "SparkSession":
 
 
 def _uses_catalog(args: Namespace) -> bool:
-    return any(
-        str(getattr(args, side, "")).startswith("table:") for side in ("input", "output", "test_output")
-    )
+    return any(str(vars(args).get(side)).startswith("table:") for side in ("input", "output", "test_output"))
 
 
 def _submitted_session(args: Namespace) -> "SparkSession":

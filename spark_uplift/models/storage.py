@@ -19,10 +19,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from spark_uplift.errors import InputError
+from spark_uplift.tables.stores.drafts import PathOutput
 from spark_uplift.tables.stores.filesystems import (
     Files,
     LocalFiles,
-    PathOutput,
     has_jvm,
     listed_by_spark,
     locate,

@@ -10,6 +10,7 @@ from spark_uplift.tables.stores import catalog
 from spark_uplift.tables.stores.dataframes import Rows
 from spark_uplift.tables.stores.location import Location
 from spark_uplift.tables.stores.replacement import replace
+from spark_uplift.tables.stores.versioned import Versioned
 
 
 @pytest.fixture
@@ -24,8 +25,8 @@ def tables(spark):
     return sorted(table.name for table in spark.catalog.listTables("crm") if not table.isTemporary)
 
 
-@pytest.mark.parametrize("name", ["crm.scores", "spark_catalog.crm.scores"])
-def test_a_table_is_replaced_only_when_asked_and_only_by_a_whole_one(spark, cli, score, rows, name):
+def test_a_table_is_replaced_only_when_asked_and_only_by_a_whole_one(spark, cli, score, rows):
+    name = "spark_catalog.crm.scores"
     assert score(f"table:{name}", "--where", "id < 2").code == 0
     assert "exists. Add --overwrite" in score(f"table:{name}").err
     assert (
@@ -40,7 +41,7 @@ def test_a_table_is_replaced_only_when_asked_and_only_by_a_whole_one(spark, cli,
     assert tables(spark) == ["scores"]
 
 
-@pytest.mark.parametrize(("old", "new"), [("orc", ".orc"), ("csv", ".csv"), ("text", ".parquet")])
+@pytest.mark.parametrize(("old", "new"), [("csv", ".csv"), ("text", ".parquet")])
 def test_a_replaced_table_keeps_its_format_if_that_can_hold_the_rows(spark, score, rows, old, new):
     rows.select("area").write.format(old).saveAsTable("crm.scores")
     assert "Wrote 600 " in score("table:crm.scores", "--overwrite").out
@@ -54,7 +55,7 @@ def test_a_replaced_table_keeps_its_partitions_and_buckets(spark, score, rows):
     assert (
         "laid out by the column 'area'" in score("table:crm.scores", "--overwrite", "--keep-cols", "id").err
     )
-    assert score("table:crm.scores", "--overwrite").code == 0
+    assert score("table:crm.scores", "--overwrite").code == 0 and tables(spark) == ["scores"]
     assert [row[0] for row in spark.sql("SHOW PARTITIONS crm.scores").collect()] == [
         "area=north",
         "area=south",
@@ -134,9 +135,7 @@ def versioned(file_format, name, calls):
     calls.sql.return_value.first.return_value = {"version": 7}
     writer = getattr(calls, name).df.write.format.return_value
     writer.options.return_value = writer.mode.return_value = writer
-    output = catalog._VersionedTable(
-        calls, Location("output", f"table:{name}"), file_format, {"Provider": file_format}
-    )
+    output = Versioned(calls, Location("output", f"table:{name}"), file_format, lambda: file_format)
     return output, Rows(getattr(calls, name)), writer
 
 

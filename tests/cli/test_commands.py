@@ -80,11 +80,22 @@ def test_score_counts_the_levels_that_the_model_does_not_know(engine, score, tmp
     assert "3 in 'area'" in run.err
 
 
-def test_too_many_features_are_refused_before_the_input_is_read(cli, tmp_path):
+def test_too_many_features_are_refused_before_the_rows_are_read(cli, tmp_path):
     names = ",".join(f"x{i}" for i in range(5001))
-    for command in (["train", "--output", tmp_path / "model"], ["rank-features", "--method", "forest"]):
-        run = cli(*command, "--input", tmp_path / "absent.csv", "--feature-cols", names)
-        assert run.code == 2 and "5,000" in run.err
+    row = "0," * 5002 + "0\n"
+    (tmp_path / "in.csv").write_text(f"{names},treatment,outcome\n" + row * 500 + "a row,cut short\n")
+    for command in (["train", "--output", tmp_path / "model"], ["rank-features"], ["check"]):
+        run = cli(*command, "--input", tmp_path / "in.csv", "--feature-cols", names)
+        assert run.code == 2 and "limit of 5,000 features" in run.err
+
+
+def test_a_forest_past_the_limit_on_nodes_is_refused_and_leaves_nothing(cli, tmp_path):
+    cli("generate", "nie_wager", "--n", 50_000, "--output", tmp_path / "in")
+    words = "--feature-cols x1,x2 --num-trees 10000 --max-depth 64 --min-samples-leaf 2 --min-samples-arm 1"
+    run = cli(
+        "train", "--input", tmp_path / "in", "--output", tmp_path / "model", *words.split(), "--no-adjust"
+    )
+    assert run.code == 2 and "limit of 20,000,000 nodes" in run.err and not (tmp_path / "model").exists()
 
 
 def test_a_ranking_is_written_as_a_table(engine, cli, mail, tmp_path):

@@ -65,7 +65,7 @@ def test_the_demo_is_quiet_and_right(tmp_path):
         [sys.executable, "-m", "spark_uplift", "demo", "--n", 30_000, "--summary", "s.json"], tmp_path
     )
     assert (result.returncode, result.stderr) == (0, "")
-    assert "true effect" in result.stdout
+    assert "rows in Spark" in result.stdout and "true effect" in result.stdout
     leaves = pd.DataFrame(json.loads((tmp_path / "s.json").read_text())["result"]["leaves"])
     assert len(leaves) >= 3
     assert ((leaves.uplift - leaves.true_uplift).abs() < leaves.uplift_upper - leaves.uplift_lower).all()
@@ -165,12 +165,71 @@ def test_postgresql_is_read_in_parts_and_replaced_whole_and_its_password_stays_s
         assert secret not in result.stdout + result.stderr and secret.encode() not in written
 
 
-def stop_while_writing(words, folder, is_the_write, how):
-    """Signal a command once Spark has begun a file in such a folder. Returns its exit code."""
+def test_a_database_table_is_replaced_only_where_no_other_rows_suffer(warehouse, postgres):
+    url, sql, _ = postgres
+    columns = (
+        "id bigint PRIMARY KEY, uplift float8, best_arm text, arm_uplift text, arm_outcome text, leaf int"
+    )
+    for name in ("referred", "plain"):
+        sql(f"CREATE TABLE {name} ({columns}); INSERT INTO {name} (id) VALUES (-1)")
+    sql(
+        "CREATE TABLE orders (id bigint REFERENCES referred ON DELETE CASCADE); INSERT INTO orders VALUES (-1)"
+    )
+    sql("CREATE VIEW shown AS SELECT * FROM plain")
+    score = [
+        "score",
+        "--model",
+        "out/laptop/model",
+        "--input",
+        "out/laptop/experiment.parquet",
+        "--keep-cols",
+        "id",
+    ]
+    score += ["--output", url, "--jars", DRIVER, "--overwrite", "--output-options", "user=uplift"]
+    tasks_commit_twice = """
+from pyspark.sql import DataFrameWriter
+save = DataFrameWriter.save
+DataFrameWriter.save = lambda writer: [save(writer), save(writer.mode("append"))]
+"""
+    script = script_of(
+        *([*score, f"dbtable={name}"] for name in ("public.referred", "shown", "plain", "fresh"))
+    )
+    result = run(
+        [sys.executable, "-c", tasks_commit_twice + script], warehouse, SPARK_UPLIFT_JDBC_PASSWORD=PASSWORD
+    )
+    codes, errors = zip(*map(json.loads, result.stdout.splitlines()), strict=True)
+
+    assert codes == (2, 2, 1, 1), errors
+    causes = ("foreign key of orders", "is a view", "took 8,000 rows", "took 8,000 rows")
+    assert all(cause in error for error, cause in zip(errors, causes, strict=True)), errors
+    assert [sql(f"SELECT id FROM {name}") for name in ("referred", "orders", "plain")] == ["-1"] * 3
+    assert sql("SELECT count(*) FROM pg_tables WHERE tablename ~ 'spark_uplift|fresh'") == "0"
+
+
+def test_hive_keeps_the_partitions_and_rows_of_a_table_that_is_replaced(warehouse):
+    score = ["score", "--model", "out/laptop/model", "--input", "table:experiment", "--overwrite"]
+    script = f"""
+from pyspark.sql import SparkSession
+from spark_uplift.cli.main import main
+spark = SparkSession.builder.master("local[1]").config("spark.ui.enabled", False).enableHiveSupport().getOrCreate()
+spark.table("experiment").limit(9).write.partitionBy("treatment").saveAsTable("parted")
+code = main({[*score, "--output", "table:parted"]})
+print(code, spark.sql("SHOW PARTITIONS parted").count(), spark.table("parted").filter("uplift < 99").count())
+"""
+    result = run(
+        [sys.executable, "-c", script], warehouse, PYSPARK_PYTHON=sys.executable, SPARK_LOCAL_IP="127.0.0.1"
+    )
+    assert result.stdout.splitlines()[-1] == "0 2 4000", result.stderr[-2000:]
+
+
+def stop_while_writing(words, folder, how):
+    """Signal a command once it has begun a file in its draft. Returns its exit code."""
 
     def is_writing():
-        begun = (top for top, _, names in os.walk(folder) if "_temporary" in top and names)
-        return any(is_the_write(os.path.relpath(top, folder)) for top in begun)
+        return any(
+            ".spark-uplift." in top and any("part-" in name for name in names)
+            for top, _, names in os.walk(folder)
+        )
 
     command = [sys.executable, "-m", "spark_uplift", *map(str, words)]
     with subprocess.Popen(command, cwd=folder, env=ENV, start_new_session=True) as job:
@@ -186,21 +245,30 @@ def stop_while_writing(words, folder, is_the_write, how):
 
 
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGTERM], ids=lambda how: how.name)
-def test_score_stopped_while_writing_leaves_the_old_output(warehouse, tmp_path, how):
+@pytest.mark.parametrize("kind", ["local", "spark"])
+def test_score_stopped_while_writing_leaves_the_old_output(warehouse, tmp_path, how, kind):
     (tmp_path / "out").mkdir()
     pd.DataFrame({"id": [1, 2]}).to_parquet(tmp_path / "out/part-0.parquet")
     pd.DataFrame({f"x{i}": np.zeros(2_000_000) for i in range(1, 7)}).to_parquet(tmp_path / "in")
     words = ["score", "--model", warehouse / "out/laptop/model", "--input", "in", "--output", "out"]
-    code = stop_while_writing([*words, "--overwrite", "--summary", "s.json"], tmp_path, bool, how)
+    code = stop_while_writing([*words, "--overwrite", "--summary", "s.json", "--engine", kind], tmp_path, how)
     assert pd.read_parquet(tmp_path / "out").id.tolist() == [1, 2]
     if how == signal.SIGTERM:
         assert (code, json.loads((tmp_path / "s.json").read_text())["status"]) == (130, "interrupted")
         assert sorted(path.name for path in tmp_path.iterdir()) == ["in", "out", "s.json"]
 
 
-def test_train_killed_while_writing_leaves_a_whole_model(warehouse, tmp_path):
+@pytest.mark.parametrize(
+    ("after", "is_new"), [("models.storage.pq.write_table", False), ("tables.stores.drafts._exchange", True)]
+)
+def test_train_killed_while_writing_leaves_a_whole_model(warehouse, tmp_path, after, is_new):
     shutil.copytree(warehouse / "out/laptop/model", tmp_path / "model")
     words = ["train", "--input", warehouse / "out/laptop/experiment.parquet", "--feature-cols", "x1"]
     words += ["--estimator", "tree", "--max-depth", 1, "--no-adjust", "--output", "model", "--overwrite"]
-    stop_while_writing(words, tmp_path, lambda top: top.startswith("model/data"), signal.SIGKILL)
-    assert list(spark_uplift.load(tmp_path / "model").column_kinds) == ["x1"]
+    killing = f"""
+import os, spark_uplift.models.storage
+step = spark_uplift.{after}
+spark_uplift.{after} = lambda *given, **named: [step(*given, **named), os.kill(os.getpid(), 9)]
+"""
+    assert run([sys.executable, "-c", killing + script_of(words)], tmp_path).returncode == -signal.SIGKILL
+    assert len(spark_uplift.load(tmp_path / "model").column_kinds) == (1 if is_new else 6)

@@ -7,6 +7,7 @@ import os
 import pandas as pd
 import pytest
 
+import spark_uplift
 from spark_uplift.tables.stores import arrow_files
 
 TEXT = 'say "hi",\nthen go'
@@ -68,6 +69,35 @@ def test_a_csv_file_replaced_in_place_keeps_its_text_dialect_and_order(engine, c
         "1,10",
         "N/A",
     ]
+
+
+def test_split_and_allocate_choose_the_rows_that_python_does_and_keep_their_order(
+    engine, cli, mail, tmp_path
+):
+    """With no id they hash whole rows, and number the copies of a row, which in Spark takes a shuffle."""
+    lines = [f"{'north' if i % 3 else 'south'},{i * 7 % 40}.10" for i in range(120)]
+    (source := tmp_path / "in.csv").write_text("\n".join(["area,price", *lines, ""]))
+    train, test, audience = (tmp_path / f"{name}.csv" for name in "abc")
+    assert cli("split", "--input", source, "--output", train, "--test-output", test).code == 0
+    for path, expected in zip((train, test), spark_uplift.train_test_split(source), strict=True):
+        pd.testing.assert_frame_equal(pd.read_csv(path), expected.to_pandas())
+
+    words = ["--model", mail.model, "--cost", 0.5, "--budget", 10.5, "--output", audience]
+    assert cli("allocate", "--input", source, *words).code == 0
+    assert [",".join(line.split(",")[:2]) for line in audience.read_text().splitlines()[1:]] == lines
+    scored = spark_uplift.UpliftTreeModel.load(mail.model).transform(source)
+    expected = spark_uplift.allocate(scored, 0.5, budget=10.5).to_pandas()
+    chosen = [rows.price[rows.action.astype(int) == 1].tolist() for rows in (pd.read_csv(audience), expected)]
+    assert len(chosen[0]) == 21 and sorted(chosen[0]) == sorted(chosen[1])
+
+
+def test_text_that_a_spreadsheet_would_run_stays_text_and_reads_back(engine, score, tmp_path):
+    notes = ["=1+1", "@SUM(A1)", "+49 30 123456", "-1.5"]
+    pd.DataFrame({"note": notes, "area": "north"}).to_parquet(tmp_path / "in")
+    assert score(tmp_path / "out.csv", source=tmp_path / "in").code == 0
+    assert pd.read_csv(tmp_path / "out.csv").note.tolist() == ["'=1+1", "'@SUM(A1)", *notes[2:]]
+    assert score(tmp_path / "back", "--keep-cols", "note", source=tmp_path / "out.csv").code == 0
+    assert pd.read_parquet(tmp_path / "back").note.tolist() == notes
 
 
 def test_split_copies_text_to_csv_and_values_to_parquet(cli, tmp_path):

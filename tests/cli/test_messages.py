@@ -75,14 +75,25 @@ def test_a_second_condition_narrows_the_first(args):
     assert args("in", "out", "--where", "a OR b", "--where", "c").where == "(a OR b) AND (c)"
     name = "df.filter('x')"
     sentence = f"Column {name!r} is null. Mend it, or leave them out with df.filter('b')."
-    assert (
-        for_the_shell(sentence, "a")
-        == f"Column {name!r} is null. Mend it, or leave them out with --where '(a) AND b'."
-    )
+    mended = for_the_shell(sentence, Namespace(where="a"))
+    assert mended == f"Column {name!r} is null. Mend it, or leave them out with --where '(a) AND b'."
 
 
-def test_the_librarys_advice_to_hold_rows_out_names_the_command():
-    assert for_the_shell("Hold some out with train_test_split.") == "Hold some out with spark-uplift split."
+@pytest.mark.parametrize(
+    ("python", "shell"),
+    [
+        ("Or keep only those where '`y` > 0'.", "Or leave them out with --where '`y` > 0'."),
+        ("Hold some out with train_test_split.", "Hold some out with spark-uplift split."),
+        ("Bring more units, or set honest=False.", "Bring more units, or set --no-honest."),
+        (
+            "Too many for execution='driver'. Use 'cluster'.",
+            "Too many for --execution driver. Use 'cluster'.",
+        ),
+        ("Add --input-options quote='x'.", "Add --input-options quote='x'."),
+    ],
+)
+def test_the_librarys_mends_become_flags_and_commands(python, shell):
+    assert for_the_shell(python, Namespace(honest=True, execution="auto")) == shell
 
 
 def test_a_password_in_a_url_is_sent_to_its_variable(args):

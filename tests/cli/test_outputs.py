@@ -14,7 +14,7 @@ import pytest
 
 import spark_uplift
 from spark_uplift.cli import job
-from spark_uplift.tables.stores import filesystems, paths
+from spark_uplift.tables.stores import drafts, paths, table_files
 from spark_uplift.tables.stores.filesystems import HadoopFiles, LocalFiles
 
 
@@ -41,7 +41,7 @@ def test_an_output_is_replaced_only_when_asked_and_keeps_its_permissions(
     engine, score, tmp_path, monkeypatch, name
 ):
     if "exchange" in name:
-        monkeypatch.setattr(filesystems, "_exchange", lambda *_: False)
+        monkeypatch.setattr(drafts, "_exchange", lambda *_: False)
     out = tmp_path / name
     assert score(out, "--where", "id < 2").code == 0
     out.chmod(0o700)
@@ -64,7 +64,15 @@ def test_a_folder_keeps_the_format_of_its_files(score, tmp_path):
 
 @pytest.mark.parametrize(
     "inside",
-    ["letter.docx", ".git/HEAD", "v1/metadata/part-0", "2024/part-0.parquet", "day=1/part-0.parquet", ""],
+    [
+        "letter.docx",
+        "part-1.txt",
+        ".git/HEAD",
+        "v1/metadata/part-0",
+        "2024/part-0.parquet",
+        "day=1/part-0.parquet",
+        "",
+    ],
 )
 def test_overwrite_spares_what_is_not_an_earlier_output(cli, mail, tmp_path, files, no_work, inside):
     (tmp_path / "docs" / inside).parent.mkdir(parents=True, exist_ok=True)
@@ -111,7 +119,9 @@ def test_a_report_or_a_query_replaces_only_its_own_kind(cli, mail, tmp_path):
     for _ in range(2):
         assert cli(*report, tmp_path / "report").code == cli(*query, tmp_path / "query").code == 0
     assert "not an earlier report" in cli(*report, tmp_path / "query").err
-    assert "not an earlier query" in cli(*query, tmp_path / "report").err
+    (tmp_path / "mine.sql").write_text("WITH recent AS (SELECT 1) SELECT * FROM recent")
+    for name in ("report", "mine.sql"):
+        assert "not an earlier query" in cli(*query, tmp_path / name).err
 
 
 def test_in_python_a_report_and_a_model_replace_only_their_own_kind(mail, tmp_path, files):
@@ -142,11 +152,12 @@ def test_in_python_a_report_and_a_model_replace_only_their_own_kind(mail, tmp_pa
         ("data/{a,b}.csv", "data/a.csv", [], "is inside the input"),
         ("l*/a.csv", "data/a.csv", [], "holds the input"),
         ("link/a.csv", "data/../data/a.csv", ["--where", "id > 1"], "would lack some of its rows"),
-        ("data/a.csv", "data/a.csv", ["--keep-cols", "id"], "would lack some of its rows"),
+        ("data/a.csv", "data/a.csv", ["--keep-cols", "id"], "is the input. Name another"),
         ("data/a.csv", "data/a.csv", ["--input-options", "mode=PERMISSIVE"], "would lack some of its rows"),
         ("data/a.csv", "data/a.csv/out", [], "is inside the input"),
-        ("in", "data/a.csv/out", [], "is not a folder"),
+        ("in", "data/a.csv/out", [], "is not a writable folder"),
         ("in", "out.xlsx", [], "cannot write"),
+        ("in", "out.csv.zst", [], "cannot write"),
         ("in", "pipe", [], "pipe or a device"),
     ],
 )
@@ -157,6 +168,20 @@ def test_outputs_that_overwrite_does_not_allow(score, tmp_path, no_work, source,
     os.mkfifo(tmp_path / "pipe")
     run = score(tmp_path / output, "--overwrite", *words, source=tmp_path / source)
     assert run.code == 2 and message in run.err
+
+
+@pytest.mark.parametrize(
+    ("name", "option"),
+    [
+        ("rows", "pathGlobFilter=2024*"),
+        ("rows", "mode=DROPMALFORMED"),
+        ("jdbc:x://localhost/db", "query=SELECT id FROM t"),
+    ],
+)
+def test_an_input_that_spark_reads_in_part_is_not_replaced(score, monkeypatch, name, option):
+    monkeypatch.setattr(job, "session_for", lambda *_: None)
+    run = score(name, "--overwrite", "--input-options", option, "--output-options", "dbtable=t", source=name)
+    assert run.code == 2 and "would lack some of its rows" in run.err
 
 
 def test_the_input_is_known_through_hadoops_mount_table(spark, score, mounted, tmp_path, files):
@@ -215,7 +240,8 @@ def test_a_remote_rename_that_copies_part_of_a_folder_loses_nothing(
 def test_a_path_that_only_sparks_jobs_reach_is_written_but_never_replaced(
     spark, score, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(paths, "locate", lambda name, _: (None, name))
+    for module in (paths, table_files):
+        monkeypatch.setattr(module, "locate", lambda name, _: (None, name))
     assert score(tmp_path / "out").code == 0
     assert "cannot replace it safely" in score(tmp_path / "out", "--overwrite", "--where", "id < 2").err
     assert len(ids(tmp_path / "out")) == 600
@@ -232,7 +258,7 @@ def test_the_old_output_stays_when_the_executors_write_to_disks_of_their_own(
         Path(url.removeprefix("file:"), "_SUCCESS").touch()
 
     score(tmp_path / "out")
-    monkeypatch.setattr(paths._Layout, "write_by_spark", only_the_success_mark)
+    monkeypatch.setattr(table_files._Layout, "write_by_spark", only_the_success_mark)
     assert "do not share" in score(tmp_path / "out", "--overwrite").err and len(ids(tmp_path / "out")) == 600
 
 
@@ -243,7 +269,7 @@ def test_the_old_output_stays_when_the_executors_write_to_disks_of_their_own(
 def test_split_changes_both_outputs_or_neither(split, tmp_path, files, monkeypatch, error, step):
     outputs = tmp_path / "train.csv", tmp_path / "test"
     split(*outputs, 1)
-    owner, method = (paths._Layout, "write_here") if step == "second write" else (LocalFiles, "rename")
+    owner, method = (table_files._Layout, "write_here") if step == "second write" else (LocalFiles, "rename")
     before, original, calls = files(), getattr(owner, method), []
 
     def breaking(*arguments):
@@ -270,7 +296,7 @@ def test_wherever_split_is_killed_no_row_is_on_both_sides(split, tmp_path, monke
 
         return watching
 
-    for owner, name in ((os, "rename"), (os, "replace"), (filesystems, "_exchange")):
+    for owner, name in ((os, "rename"), (os, "replace"), (drafts, "_exchange")):
         monkeypatch.setattr(owner, name, watched(getattr(owner, name)))
     assert split(train, test, 2).code == 0
     assert len(moments) >= 2 and not any(one & other for one, other in moments)

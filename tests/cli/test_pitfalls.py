@@ -54,8 +54,9 @@ def test_awkward_features_lead_to_the_right_audience_and_a_report_of_plain_text(
 @pytest.mark.parametrize(
     ("change", "words", "message"),
     [
-        ({"arm": ["none", None]}, [], "'ARM' is null in 100 of 200 rows"),
+        ({"arm": ["none", None]}, [], "'arm' is null in 100 of 200 rows"),
         ({"y": [1, None]}, [], "leave them out with --where"),
+        ({"y": [1, 1e31]}, [], "'y' is beyond the limit of 1e+30 in size in 100 of 200 rows"),
         ({"arm": ["None", "none "]}, [], "'None', 'none '"),
         ({"arm": ["a", "b"]}, [], "not among the arms in column 'ARM': 'a', 'b'"),
         ({}, ["--where", "arm = 'none'"], "only the arm 'none'"),

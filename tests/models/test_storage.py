@@ -15,7 +15,7 @@ import pytest
 from spark_uplift.errors import InputError
 from spark_uplift.models import storage
 from spark_uplift.models.storage import read_saved, write_saved
-from spark_uplift.tables.stores import filesystems
+from spark_uplift.tables.stores import drafts
 
 METADATA = {"class": "spark_uplift.estimators.UpliftTreeModel", "spark_uplift": {"format_version": 1}}
 OLD, NEW = b"old" * 400, b"new" * 500
@@ -37,7 +37,7 @@ def small_chunks(monkeypatch):
 def store(request, tmp_path, monkeypatch):
     """The session, and the name by which it knows `tmp_path`."""
     if request.param == "no exchange":
-        monkeypatch.setattr(filesystems, "_exchange", lambda *_: False)
+        monkeypatch.setattr(drafts, "_exchange", lambda *_: False)
     if request.param == "hadoop":
         return request.getfixturevalue("spark"), request.getfixturevalue("mounted")
     if request.param == "jobs":

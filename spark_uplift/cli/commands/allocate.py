@@ -5,8 +5,9 @@ from dataclasses import replace
 from typing import Any
 
 from spark_uplift.cli.job import Job
-from spark_uplift.cli.options import ENGINE, INPUT, OUTPUT, Option, values_of
+from spark_uplift.cli.options import ENGINE, INPUT, OUTPUT, Option
 from spark_uplift.cli.prices import PRICES, SCORES, prices_of, read_scored
+from spark_uplift.policy.allocation import allocate, totals_by_action
 
 OPTIONS = [
     *SCORES,
@@ -23,12 +24,10 @@ OPTIONS = [
 def run(args: Namespace) -> dict[str, Any]:
     prices = prices_of(args)
     job = Job(args, "output", holds_input=True)
-    from spark_uplift.policy.allocation import allocate, totals_by_action
-
-    options = prices | values_of(args, "score_col", "control")
+    options = prices | {"score_col": args.score_col, "control": args.control}
     # Up to four passes follow. Held, the rows are read and scored once, and those written are those that were
     # budgeted for.
-    with read_scored(job, list(prices.values())).held() as scored:
+    with read_scored(job, *prices.values()).held() as scored:
         audience = allocate(scored, budget=args.budget, id_col=args.id_col, **options)
         totals = totals_by_action(audience, **options)  # Before the write, which may replace the input.
         [n_rows] = job.write(audience)

@@ -6,28 +6,13 @@ from typing import Any
 
 from spark_uplift.cli.job import Job
 from spark_uplift.cli.locations import document
-from spark_uplift.cli.options import (
-    ENGINE,
-    INPUT,
-    MEASURING,
-    OVERWRITE,
-    Option,
-    grouped,
-    optional,
-    setting_options,
-    values_of,
-)
+from spark_uplift.cli.options import ENGINE, INPUT, MEASURING, OVERWRITE, ROLES, Option, grouped, values_of
 from spark_uplift.cli.prices import PRICES, SCORES, prices_of, read_scored
+from spark_uplift.evaluation.evaluate import evaluate
 
 _OWN = [
-    *(
-        replace(option, default=None, doc=f"{option.doc} The model's, or else {option.default}, unless set.")
-        for option in setting_options("treatment_col", "outcome_col")
-    ),
-    *optional(
-        setting_options(
-            "control", "feature_cols", "categorical_cols", "id_col", "weight_col", "propensity_col"
-        )
+    *grouped(
+        "roles, the model's unless set", [replace(role, default=None, required=False) for role in ROLES]
     ),
     Option("compare_col", str, "A rival score, to compare on the same rows."),
     Option("action_col", str, "Actions to judge, such as those from allocate."),
@@ -43,10 +28,8 @@ OPTIONS = [*SCORES, *_OWN, *PRICES, *INPUT, *grouped("output", _REPORT), *ENGINE
 
 def run(args: Namespace) -> dict[str, Any]:
     report, prices = document(args, "report"), prices_of(args)
-    scored = read_scored(Job(args), [*prices.values(), args.compare_col])
-    from spark_uplift.evaluation.evaluate import evaluate
-
-    result = evaluate(scored, **values_of(args, "score_col", *(option.name for option in _OWN)), **prices)
+    scored = read_scored(Job(args), *prices.values(), args.compare_col, action_col=args.action_col)
+    result = evaluate(scored, score_col=args.score_col, **values_of(args, _OWN), **prices)
     print(result)
     if report:
         report.write(result.to_html(title=args.title), args.overwrite)

@@ -9,6 +9,7 @@ from spark_uplift.cli.options import ENGINE, OUTPUT, Option, flag_of, values_of
 from spark_uplift.datasets import GENERATORS
 from spark_uplift.datasets.tables import STREAMED
 from spark_uplift.errors import InputError
+from spark_uplift.tables.frames import as_table
 
 
 def _parameters(generator: str) -> dict[str, Parameter]:
@@ -25,10 +26,8 @@ def _generator_options() -> list[Option]:
         default = next(iter(by_generator.values()))
         kind = list if isinstance(default, tuple) else int if default is None else type(default)
         doc = "For " + ", ".join(f"{generator} ({value})" for generator, value in by_generator.items()) + "."
-        shared = len(by_generator) == len(GENERATORS)
-        options.append(
-            Option(name, kind, "For every generator." if shared else doc, group="generators (defaults)")
-        )
+        doc = "For every generator." if len(by_generator) == len(GENERATORS) else doc
+        options.append(Option(name, kind, doc, group="generators (defaults)"))
     return options
 
 
@@ -43,7 +42,7 @@ OPTIONS = [
 
 
 def run(args: Namespace) -> dict[str, Any]:
-    chosen = values_of(args, *(option.name for option in _GENERATOR_OPTIONS))
+    chosen = values_of(args, _GENERATOR_OPTIONS)
     for name, value in chosen.items():
         if name not in _parameters(args.generator):
             takes = ", ".join(map(flag_of, _parameters(args.generator)))
@@ -51,8 +50,6 @@ def run(args: Namespace) -> dict[str, Any]:
         if isinstance(value, list):
             chosen[name] = _numbers(name, value)
     job = Job(args, "output")
-    from spark_uplift.tables.frames import as_table
-
     table = as_table(GENERATORS[args.generator](job.spark or STREAMED, args.n, **chosen))
     [rows] = job.write(table)
     print(f"Wrote {rows:,} rows of {args.generator} to {args.output}.")

@@ -3,9 +3,11 @@
 from argparse import Namespace
 from typing import Any
 
-from spark_uplift.cli.job import Job
+from spark_uplift.cli.job import Job, own_names
 from spark_uplift.cli.options import ENGINE, INPUT, MODEL, OUTPUT, Option, setting_options
 from spark_uplift.errors import find_name
+from spark_uplift.models.levels import unknown_levels
+from spark_uplift.models.scoring import with_scores
 from spark_uplift.settings import checked_setting
 
 OPTIONS = [
@@ -22,13 +24,10 @@ def run(args: Namespace) -> dict[str, Any]:
     if args.interval is not None:
         checked_setting("interval", args.interval)
     job = Job(args, "output", holds_input=args.keep_cols is None)
-    from spark_uplift.models.levels import unknown_levels
-    from spark_uplift.models.scoring import with_scores
-
     model = job.model()
     model, kinds = model.with_interval(args.interval or model.interval), model.column_kinds
     rows = job.read(kinds)
-    kept = names = job.names(rows)
+    kept = names = own_names(rows)
     if args.keep_cols is not None:
         kept = list(dict.fromkeys(find_name(name, names) for name in args.keep_cols))
         rows = job.only(rows, list(dict.fromkeys([*kept, *(find_name(name, names) for name in kinds)])))
@@ -38,13 +37,6 @@ def run(args: Namespace) -> dict[str, Any]:
     [n_rows] = job.write(job.only(scored, columns))
     print(f"Wrote {n_rows:,} scored rows to {args.output}.")
     if counts := [f"{count:,} in {name!r}" for name, count in unknown.items() if count]:
-        print(
-            f"Rows with a level that the model does not know, and scores as a rare one: {', '.join(counts)}."
-        )
-    return {
-        "model": args.model,
-        "output": args.output,
-        "rows": n_rows,
-        "columns": columns,
-        "unknown_levels": unknown,
-    }
+        print(f"Rows with a level that the model does not know, scored as a rare one: {', '.join(counts)}.")
+    written = {"output": args.output, "rows": n_rows, "columns": columns}
+    return {"model": args.model, **written, "unknown_levels": unknown}

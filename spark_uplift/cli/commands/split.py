@@ -3,20 +3,19 @@
 from argparse import Namespace
 from typing import Any
 
-from spark_uplift.cli.job import Job
+from spark_uplift.cli.job import Job, own_names
 from spark_uplift.cli.options import ENGINE, INPUT, OUTPUT, Option, grouped, optional, setting_options
 from spark_uplift.errors import listing
+from spark_uplift.experiment.split import train_test_split
 
 OPTIONS = [
     Option("test_fraction", float, "The share of rows, or of ids, to hold out.", 0.3),
     *setting_options("id_col", "seed"),
     *INPUT,
-    *grouped(
-        "to type a CSV file as train would", optional(setting_options("feature_cols", "categorical_cols"))
-    ),
+    *grouped("to type CSV as train would", optional(setting_options("feature_cols", "categorical_cols"))),
     *OUTPUT,
     Option(
-        "test_output", str, "For the held-out rows. The others go to --output.", required=True, group="output"
+        "test_output", str, "For the held-out rows. The rest go to --output.", required=True, group="output"
     ),
     *ENGINE,
 ]
@@ -24,11 +23,9 @@ OPTIONS = [
 
 def run(args: Namespace) -> dict[str, Any]:
     job = Job(args, "output", "test_output")
-    from spark_uplift.experiment.split import train_test_split
-
     rows = job.read()
     n_train, n_test = job.write(*train_test_split(rows, args.test_fraction, args.id_col, args.seed))
     print(f"Wrote {n_train:,} rows to {args.output}, and {n_test:,} held-out rows to {args.test_output}.")
-    if texts := [name for name in job.names(rows) if rows.field(name).kind == "string"]:
+    if texts := [name for name in own_names(rows) if rows.field(name).kind == "string"]:
         print(f"Text columns: {listing(texts)}.")
     return {"output": args.output, "rows": n_train, "test_output": args.test_output, "test_rows": n_test}

@@ -6,24 +6,12 @@ from typing import Any
 
 from spark_uplift.cli.job import Job
 from spark_uplift.cli.messages import note
-from spark_uplift.cli.options import (
-    ENGINE,
-    INPUT,
-    OVERWRITE,
-    Option,
-    flag_of,
-    grouped,
-    setting_options,
-    values_of,
-)
+from spark_uplift.cli.options import ENGINE, INPUT, OVERWRITE, Option, grouped, setting_options, values_of
 from spark_uplift.errors import InputError, listing
+from spark_uplift.learners.fit import fit
 from spark_uplift.settings import PARAMETERS, BoostingSettings, ForestSettings, Settings, TreeSettings
 
-_SETTINGS: dict[str, type[Settings]] = {
-    "tree": TreeSettings,
-    "forest": ForestSettings,
-    "boosting": BoostingSettings,
-}
+_SETTINGS: dict[str, Any] = {"tree": TreeSettings, "forest": ForestSettings, "boosting": BoostingSettings}
 
 
 def _takers(name: str) -> str:
@@ -48,9 +36,7 @@ def run(args: Namespace) -> dict[str, Any]:
     settings = _checked_settings(args)
     if args.output.startswith(("table:", "jdbc:")):
         raise InputError("A model is saved as a folder, so --output must be a path.")
-    job = Job(args, model_output="output")
-    from spark_uplift.learners.fit import fit
-
+    job = Job(args, "output", saves_model=True)
     model = fit(job.read(), settings)
     model.save(args.output, args.overwrite, job.spark)
 
@@ -65,10 +51,10 @@ def run(args: Namespace) -> dict[str, Any]:
 
 def _checked_settings(args: Namespace) -> Settings:
     """The parameters that the user set, refused before anything is read if they cannot be used."""
-    settings = values_of(args, *(option.name for option in _SETTING_OPTIONS))
-    for name in settings:
-        if name not in _SETTINGS[args.estimator].__dataclass_fields__:
+    chosen = _SETTINGS[args.estimator]
+    for option in _SETTING_OPTIONS:
+        if option.name in args.given and option.name not in chosen.__dataclass_fields__:
             raise InputError(
-                f"{flag_of(name)} is for {_takers(name)}, but --estimator is {args.estimator}. Change one."
+                f"{option.flag} is for {option.group}, but --estimator is {args.estimator}. Change one."
             )
-    return _SETTINGS[args.estimator](**settings)
+    return chosen(**values_of(args, _SETTING_OPTIONS))

@@ -5,28 +5,18 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.parquet as pq
 
-from spark_uplift.errors import InputError, suggestion
+from spark_uplift.errors import InputError
 from spark_uplift.tables.table import FACTS
+from spark_uplift.tables.text.writer import json_text
 
 # Spark takes a Parquet file's schema, and with it each column's metadata, from this key.
 SPARK_SCHEMA = b"org.apache.spark.sql.parquet.row.metadata"
-# By Spark's names. The first is the default.
-CODECS = {
-    "parquet": ("snappy", "gzip", "zstd", "none", "uncompressed"),
-    "orc": ("snappy", "zlib", "zstd", "none", "uncompressed"),
-    "json": ("none", "uncompressed", "gzip", "bzip2"),
-    "csv": ("none", "uncompressed", "gzip", "bzip2"),
-}
 _ROW_GROUP_BYTES = 64 << 20
 _WIDENED = {
-    **{
-        pa.uint8(): pa.int16(),
-        pa.uint16(): pa.int32(),
-        pa.uint32(): pa.int64(),
-        pa.uint64(): pa.decimal128(20),
-    },
-    **{pa.float16(): pa.float32(), pa.date64(): pa.date32(), pa.null(): pa.string()},
+    **{pa.uint8(): pa.int16(), pa.uint16(): pa.int32(), pa.uint32(): pa.int64(), pa.null(): pa.string()},
+    **{pa.uint64(): pa.decimal128(20), pa.float16(): pa.float32(), pa.date64(): pa.date32()},
 }
 _SPARK_NAMES = {
     **{"int8": "byte", "int16": "short", "int32": "integer", "int64": "long", "float": "float"},
@@ -68,9 +58,7 @@ def portable(table: Any) -> tuple[pa.Schema, Iterator[pa.RecordBatch]]:
                 "it out."
             ) from None
 
-    return schema, (
-        pa.record_batch(list(map(cast, b.columns, schema)), schema=schema) for b in table.batches()
-    )
+    return schema, (pa.record_batch([*map(cast, b.columns, schema)], schema=schema) for b in table.batches())
 
 
 def _spark_type(kind: pa.DataType) -> Any:
@@ -98,13 +86,6 @@ def spark_schema(schema: pa.Schema) -> str:
     return json.dumps(_spark_type(pa.struct(list(schema))))
 
 
-def checked_codec(file_format: str, codec: str | None) -> str | None:
-    codec = (codec or CODECS[file_format][0]).lower()
-    if codec not in CODECS[file_format]:
-        raise InputError(f"compression cannot be {codec!r}. {suggestion(codec, CODECS[file_format])}")
-    return None if codec in ("none", "uncompressed") else codec
-
-
 def _row_groups(schema: pa.Schema, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.Table]:
     """At least one, so that a file with no rows still has its columns."""
     group: list[pa.RecordBatch] = []
@@ -125,10 +106,8 @@ def write_columnar(path: str, table: Any, file_format: str, codec: str | None) -
 
         writer = ORCWriter(path, compression=codec or "uncompressed")
     else:
-        from pyarrow.parquet import ParquetWriter
-
         schema = schema.with_metadata({SPARK_SCHEMA: spark_schema(schema)})
-        writer = ParquetWriter(pa.OSFile(path, "wb"), schema, compression=codec or "none")
+        writer = pq.ParquetWriter(pa.OSFile(path, "wb"), schema, compression=codec or "none")
     n_rows = 0
     with writer:
         for group in _row_groups(schema, batches):
@@ -138,14 +117,9 @@ def write_columnar(path: str, table: Any, file_format: str, codec: str | None) -
 
 
 def write_json(path: str, table: Any, codec: str | None) -> int:
-    import bz2
-    import gzip
-
-    from spark_uplift.tables.text.writer import json_text
-
-    n_rows, opener = 0, {"gzip": gzip.open, "bzip2": bz2.open, None: open}[codec]
-    with opener(path, "wt", encoding="utf-8", newline="") as file:  # type: ignore[operator]
+    n_rows = 0
+    with pa.output_stream(path, compression=codec) as file:
         for batch in table.batches():
-            file.write("\n".join(json_text(batch.to_struct_array()).to_pylist()) + "\n")
+            file.write("\n".join([*json_text(batch.to_struct_array()).to_pylist(), ""]).encode())
             n_rows += len(batch)
     return n_rows

@@ -3,12 +3,14 @@
 import re
 import uuid
 from functools import cached_property
+from itertools import dropwhile
 from typing import Any
 
 from spark_uplift.errors import InputError, cause_of, suggestion
-from spark_uplift.tables.stores.dataframes import Rows, Versioned, dataframe_of, with_nested_as_json
+from spark_uplift.tables.stores.dataframes import Rows, dataframe_of, with_nested_as_json
 from spark_uplift.tables.stores.location import Location
 from spark_uplift.tables.stores.replacement import Output, Swapped
+from spark_uplift.tables.stores.versioned import Versioned
 
 # Spark replaces a table of these formats by dropping it before it writes. Delta and Iceberg do not.
 _PLAIN_FORMATS = ("parquet", "orc", "json", "csv", "avro")
@@ -21,9 +23,7 @@ def read(spark: Any, location: Location) -> Any:
             database, _, table = name.rpartition(".")
             _check_database(spark, database)
             listed = spark.sql(f"SHOW TABLES IN {database}" if database else "SHOW TABLES").collect()
-            hint = (
-                suggestion(table, [row.tableName for row in listed]) if listed else "Its database is empty."
-            )
+            hint = suggestion(table, [row.tableName for row in listed]) if listed else "There are none."
             raise InputError(f"There is no table {name!r}. {hint}")
         return spark.read.options(**location.options).table(name)
 
@@ -35,26 +35,29 @@ def _check_database(spark: Any, database: str) -> None:
 
 
 def described(spark: Any, name: str) -> dict[str, str]:
-    """A table's details, which follow its columns."""
+    """A table's details, which follow its columns. Empty if there is no such table."""
+    if not spark.catalog.tableExists(name):
+        return {}
     rows = [(row[0], row[1]) for row in spark.sql(f"DESCRIBE TABLE EXTENDED {name}").collect()]
-    return dict(
-        rows[next((i for i, (key, _) in enumerate(rows) if key.startswith("# Detailed")), len(rows)) :]
-    )
+    return {"Provider": ""} | dict(dropwhile(lambda row: not row[0].startswith("# Detailed"), rows))
 
 
 def output(spark: Any, location: Location) -> Output:
     name = str(location.table)
+
+    def find_format() -> str | None:
+        return details["Provider"].lower() if (details := described(spark, name)) else None
+
     with location.refusals():
         # This also parses the name, so that what reaches SQL below is one identifier and nothing else.
-        details = described(spark, name) if spark.catalog.tableExists(name) else {}
+        found = find_format()
         _check_database(spark, name.rpartition(".")[0])
     # A table keeps its format, and so a Delta table its history, if that is one that can be replaced safely.
-    provider = details.get("Provider", "").lower()
-    inherited = provider if provider in (*_PLAIN_FORMATS, "delta", "iceberg") else None
+    inherited = found if found in (*_PLAIN_FORMATS, "delta", "iceberg") else None
     file_format = location.format or inherited or _default_format(spark)
-    if file_format not in _PLAIN_FORMATS:
-        return _VersionedTable(spark, location, file_format, details)
-    return _PlainTable(spark, location, file_format, details)
+    if file_format in _PLAIN_FORMATS:
+        return _PlainTable(spark, location, file_format)
+    return Versioned(spark, location, file_format, find_format)
 
 
 def _default_format(spark: Any) -> str:
@@ -77,6 +80,9 @@ class _Catalog:
         # Spark's own catalog takes no catalog's name in the new name.
         to = re.sub(r"(?i)^`?spark_catalog`?\.(?=.*\.)", "", to)
         self._spark.sql(f"ALTER TABLE {name} RENAME TO {to}")
+        # Some catalogs move a table's folder, and go on looking for its partitions in the old one.
+        if any(column.isPartition for column in self._spark.catalog.listColumns(to)):
+            self._spark.sql(f"MSCK REPAIR TABLE {to} SYNC PARTITIONS")
 
     def delete(self, name: str) -> None:
         self._spark.sql(f"DROP TABLE IF EXISTS {name}")
@@ -90,10 +96,11 @@ def _sibling(name: str) -> str:
 class _PlainTable(Swapped):
     """A new table is written under its own name, since a catalog that cannot rename must still take it."""
 
-    def __init__(self, spark: Any, location: Location, file_format: str, details: dict[str, str]) -> None:
+    def __init__(self, spark: Any, location: Location, file_format: str) -> None:
         name = str(location.table)
         super().__init__(location.name, _Catalog(spark), name, _sibling(name), _sibling(name))
-        self._spark, self._location, self._format, self._details = spark, location, file_format, details
+        self._spark, self._location, self._format = spark, location, file_format
+        self._details = described(spark, name)
 
     def obstacle(self) -> str | None:
         if "path" in self._location.options or self._details.get("Type") != "MANAGED":
@@ -122,13 +129,12 @@ class _PlainTable(Swapped):
         if self._details:
             columns = self._spark.catalog.listColumns(self.place)
             names = {name.casefold() for name in df.columns}
-            if lost := [
-                c.name for c in columns if (c.isPartition or c.isBucket) and c.name.casefold() not in names
-            ]:
-                raise InputError(
-                    f"{self.name} is laid out by the column {lost[0]!r}, which the new rows lack. Keep that "
-                    "column, or drop the table first."
-                )
+            for column in columns:
+                if (column.isPartition or column.isBucket) and column.name.casefold() not in names:
+                    raise InputError(
+                        f"{self.name} is laid out by the column {column.name!r}, which the new rows lack. Keep "
+                        "that column, or drop the table first."
+                    )
             self._writer = self._writer.partitionBy([column.name for column in columns if column.isPartition])
             if n_buckets := self._details.get("Num Buckets"):
                 self._writer = self._writer.bucketBy(int(n_buckets), self._listed("Bucket Columns"))
@@ -147,23 +153,8 @@ class _PlainTable(Swapped):
     def commit(self) -> None:
         if self._details:
             super().commit()
+            if self._spark.table(self.place).count() != self.n_rows:
+                raise OSError(f"The catalog of {self.name} loses rows when it renames a table")
         else:
             self._save(self.place)
             self._committing = True
-
-
-class _VersionedTable(Versioned):
-    def __init__(self, spark: Any, location: Location, file_format: str, details: dict[str, str]) -> None:
-        super().__init__(spark, location, file_format, str(location.table))
-        self._details = details
-
-    def exists(self) -> bool:
-        return bool(self._spark.catalog.tableExists(self._sql_name))
-
-    def obstacle(self) -> str | None:
-        if self._details.get("Provider", "").lower() != self._format:  # Spark would drop it before writing.
-            return f"is no {self._format} table, and cannot become one safely. Drop it first."
-        return None
-
-    def save(self, writer: Any) -> None:
-        writer.saveAsTable(self._sql_name)

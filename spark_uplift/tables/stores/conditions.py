@@ -26,7 +26,7 @@ _SHARED = {
 }
 _CASTS = ("TINYINT", "SMALLINT", "INT", "BIGINT", "DOUBLE", "TEXT", "DATE", "TIMESTAMP", "TIMESTAMPTZ")
 _WHOLE = _CASTS[:4]
-_NO_FILES = {"enable_external_access": False, "autoinstall_known_extensions": False, "threads": 1}
+_NO_FILES: Any = {"enable_external_access": False, "autoinstall_known_extensions": False, "threads": 1}
 
 
 def _parsed(condition: str) -> Any:

@@ -5,13 +5,14 @@ import re
 from pathlib import Path
 
 from spark_uplift.errors import InputError
-from spark_uplift.tables.stores.filesystems import LocalFiles, PathOutput, local_path
+from spark_uplift.tables.stores.drafts import PathOutput
+from spark_uplift.tables.stores.filesystems import LocalFiles, local_path
 from spark_uplift.tables.stores.replacement import replace
 
 # How each kind begins, in every release.
 _BEGINNINGS = {
     "report": rb"\s*<!doctype html>.{0,300}content=\"default-src 'none'; img-src data:",
-    "query": rb"\s*(WITH|SELECT)\s",
+    "query": rb"WITH _uplift_stage1 AS",
     "summary": rb".{0,200}\"exit_code\":",
 }
 

@@ -116,13 +116,9 @@ class DatabaseTable(Committed):
                 if kinds.getString("TABLE_NAME") == table and "VIEW" in kinds.getString("TABLE_TYPE"):
                     return "is a view, so replacing it would delete another table's rows. Name a table."
             while keys.next():
-                other, own = (
-                    [keys.getString(f"{k}TABLE_{p}") for p in ("SCHEM", "NAME")] for k in ("FK", "PK")
-                )
-                if (
-                    other != own
-                    and (keys.getInt("DELETE_RULE"), keys.getInt("DEFERRABILITY")) != _CHECKED_AT_COMMIT
-                ):
+                other = keys.getString("FKTABLE_SCHEM"), keys.getString("FKTABLE_NAME")
+                rule = keys.getInt("DELETE_RULE"), keys.getInt("DEFERRABILITY")
+                if other != (keys.getString("PKTABLE_SCHEM"), table) and rule != _CHECKED_AT_COMMIT:
                     return (
                         f"is referred to by a foreign key of {other[1]}, whose rows replacing it would delete, "
                         "change or orphan. Name another table."
@@ -130,10 +126,8 @@ class DatabaseTable(Committed):
         return None
 
     def stage(self, content: Rows) -> None:
-        self._df, self._is_new = (
-            with_nested_as_json(dataframe_of(self._spark, content.table)),
-            not self.exists(),
-        )
+        self._df = with_nested_as_json(dataframe_of(self._spark, content.table))
+        self._is_new = not self.exists()
         known = self._df.columns if self._is_new else self._rows_of(self._table).columns
         if extra := [name for name in self._df.columns if name not in known]:
             raise InputError(f"{self.name} has no column {extra[0]!r}. Add it, or drop the table first.")

@@ -11,6 +11,7 @@ from pathlib import Path, PurePath
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
+from spark_uplift.tables.stores.catalog import described
 from spark_uplift.tables.stores.filesystems import local_path, locate
 from spark_uplift.tables.stores.location import Location
 
@@ -47,17 +48,12 @@ def _places(location: Location, spark: Any) -> list[PurePath]:
     current = [spark.catalog.currentCatalog().casefold(), spark.catalog.currentDatabase().casefold()]
     places = [PurePath("table:", *current[: max(3 - len(parts), 0)], *parts)]
     with suppress(Exception):  # The table may not exist, and a catalog may keep its storage to itself.
-        if spark.catalog.tableExists(location.table):
-            from spark_uplift.tables.stores.catalog import described
-
-            if folder := described(spark, location.table).get("Location"):
-                places.append(_resolved(folder, spark))
-            if location.side == "input":  # A view's files, and a partition's, can be anywhere.
-                resolve = cache(lambda parent: _resolved(parent, spark))
-                files = (unquote(url).rpartition("/") for url in spark.table(location.table).inputFiles())
-                places += [
-                    resolve(at) / name for at, _, name in files if not f"{at}/".startswith(f"{folder}/")
-                ]
+        if folder := described(spark, location.table).get("Location"):
+            places.append(_resolved(folder, spark))
+        if location.side == "input":  # A view's files, and a partition's, can be anywhere.
+            resolve = cache(lambda parent: _resolved(parent, spark))
+            files = (unquote(url).rpartition("/") for url in spark.table(location.table).inputFiles())
+            places += [resolve(at) / name for at, _, name in files if not f"{at}/".startswith(f"{folder}/")]
     return places
 
 
@@ -69,17 +65,14 @@ def _resolved(name: str, spark: Any) -> PurePath:
         return path.resolve()
     url = urlsplit(name.replace("?", "%3F").replace("#", "%23"))
     host = re.sub(r":\d+$", "", url.netloc.casefold())  # The default port may be spelled out or not.
-    return PurePath(
-        f"{_SCHEME_ALIASES.get(url.scheme, url.scheme)}:{host}", os.path.normpath(unquote(url.path))[1:]
-    )
+    scheme = _SCHEME_ALIASES.get(url.scheme, url.scheme)
+    return PurePath(f"{scheme}:{host}", os.path.normpath(unquote(url.path))[1:])
 
 
 def _is_within(inner: PurePath, outer: PurePath) -> bool:
     """A bind mount, or a disk that ignores letter case, gives one folder two resolved paths."""
-    if isinstance(inner, Path) and isinstance(outer, Path) and outer.is_dir():
+    if isinstance(inner, Path) and isinstance(outer, Path) and outer.exists():
         return any(path.exists() and path.samefile(outer) for path in (inner, *inner.parents))
-    if isinstance(inner, Path) and isinstance(outer, Path) and inner.exists() and outer.exists():
-        return inner.samefile(outer)
     return inner.is_relative_to(outer)
 
 

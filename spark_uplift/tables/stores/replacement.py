@@ -35,6 +35,7 @@ class Output(ABC):
     name: str  # As the user spelled it.
     can_step_aside = False
     keeps_text = False  # Whether it is CSV, to which a column that was CSV is copied as it was written.
+    is_one_file = False
     n_rows = 0  # Of a table, once it is written.
 
     @abstractmethod
@@ -187,9 +188,7 @@ def _undo(outputs: list[Output], drafts: ExitStack, error: BaseException) -> Non
         for output in outputs:
             output.put_back()
     except Exception:
-        if kept := [
-            f"the old {output.name} is kept as {output.kept()}" for output in outputs if output.kept()
-        ]:
+        if kept := [f"the old {one.name} is kept as {one.kept()}" for one in outputs if one.kept()]:
             raise OSError(f"The swap failed and could not be undone: {', and '.join(kept)}") from error
     cleaning.close()
 
