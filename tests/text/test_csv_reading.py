@@ -9,7 +9,7 @@ import pytest
 
 from spark_uplift.errors import InputError
 from spark_uplift.tables.stores.local import open_local
-from spark_uplift.tables.text import spool
+from spark_uplift.tables.text import splitter, spool
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -63,6 +63,8 @@ def test_variations_give_the_clean_rows_with_no_option(read, content):
         ("1::2\n3::a:b\n", {"header": "false", "sep": "::"}, [(1, "2"), (3, "a:b")]),
         ("a\tb\n1,5\t2\n", {"delimiter": "\\t"}, [(1.5, 2)]),
         ('a,b\n1,"x \\"y\\", z"\n', {"escape": "\\"}, [(1, 'x "y", z')]),
+        ('a,b\n1,C:\\temp\n2,"\\\\ \\""\n', {"escape": "\\"}, [(1, "C:\\temp"), (2, '\\ "')]),
+        ('a,b\n1, "x, ""y"" ,z" \n', {}, [(1, 'x, "y" ,z')]),
         ("a,b\n1,'x,y'\n", {"quote": "'"}, [(1, "x,y")]),
         ('#top "\na,b\n#no,"\n1,"x\n#y"\n', {"comment": "#"}, [(1, "x\n#y")]),
         ("a,b~1,x~2,y", {"lineSep": "~"}, [(1, "x"), (2, "y")]),
@@ -93,6 +95,7 @@ def test_settings(read, content, options, rows):
         (",group,y\n0,control,0\n1,treatment,1", ["_c0", "group", "y"], 2),
         ("Report\na,b,c\n1,2,3", ["a", "b", "c"], 1),
         ('a\n"1,2,3"\n"4,5,6"', ["a"], 2),
+        ("Report, May\nWho,,,What,\na,b,c,d,e\n1,2,3,4,5", list("abcde"), 1),
         ("a,b\n", ["a", "b"], 0),
     ],
 )
@@ -110,7 +113,7 @@ def test_layouts(read, content, roles, names, n_rows):
         ("a,a\n1,2", {}, "more than once"),
         ("", {}, "is empty"),
         (" \n\n", {}, "is empty"),
-        (CLEAN.encode("cp1252"), {"encoding": "UTF-8"}, "not utf-8 text.*encoding="),
+        (CLEAN.encode("cp1252"), {"encoding": "UTF-8"}, "not UTF-8 text.*encoding="),
         ("a,b\n1,2\n".encode("utf-16-le"), {}, "encoding=UTF-16"),
         (CLEAN, {"encodng": "UTF-16"}, "Did you mean 'encoding'"),
         (CLEAN, {"encoding": "klingon"}, "unknown encoding: klingon"),
@@ -132,7 +135,8 @@ def test_a_quote_that_is_not_closed_loses_no_rows(read, last):
 
 @pytest.mark.parametrize(("ending", "compress"), [("gz", gzip.compress), ("bz2", bz2.compress)])
 def test_a_file_of_many_chunks_keeps_its_order_on_disk(read, monkeypatch, ending, compress):
-    monkeypatch.setattr(spool, "_CHUNK_BYTES", 501)
+    monkeypatch.setattr(spool, "_SAMPLE_BYTES", 501)
+    monkeypatch.setattr(splitter, "BLOCK_BYTES", 501)
     monkeypatch.setattr(spool, "_MOST_BYTES_IN_MEMORY", 1000)
     rows = [(i, '5" disk' if i % 7 else "two\r\nlines, é" * (i > 100) or "x") for i in range(400)]
     content = text_of(rows, ["i", "t"], lineterminator="\r\n").replace('"5"" disk"', '5" disk')
@@ -148,6 +152,12 @@ def test_valid_utf8_is_never_taken_for_another_encoding(read, text):
         assert rows_of(read(f"id,city\n1,{text}\n")) == [(1, text)]
 
 
+def test_each_file_of_a_folder_has_its_own_encoding(saved, tmp_path):
+    for encoding in ("cp1252", "utf-16", "utf-8"):
+        saved("id,city\n1,Köln\n".encode(encoding), f"data/{encoding}.csv")
+    assert open_local(tmp_path / "data").to_native()["city"].to_pylist() == ["Köln"] * 3
+
+
 def test_a_guess_of_the_encoding_is_said(read):
     with pytest.warns(UserWarning, match="read as windows-1252"):
         assert rows_of(read("id,city\n1,Köln €\n".encode("cp1252"))) == [(1, "Köln €")]
@@ -157,6 +167,18 @@ def test_a_guess_of_the_encoding_is_said(read):
 def test_a_totals_row_is_named_and_is_no_customer(read, last):
     with pytest.warns(UserWarning, match="(?i)hold totals, such as .*(total|summe).*totalsRow=false"):
         assert rows_of(read(f"id,x,y\n1,2500,1\n2,900,1\n{last}\n")) == [(1, 2500, 1), (2, 900, 1)]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "id,x\nTotal (2 rows),3400\n1,2500\nSubtotal,2500\n2,900\n",
+        "id,x\nann,2500\nbob,900\nTotal,3400\nAverage,1700\n",
+    ],
+)
+def test_totals_in_other_places(read, content):
+    with pytest.warns(UserWarning, match="hold totals"):
+        assert read(content)["x"].to_pylist() == [2500, 900]
 
 
 def test_a_customer_called_total_is_kept(read):

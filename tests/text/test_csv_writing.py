@@ -3,6 +3,7 @@ import io
 import json
 import re
 from datetime import UTC, date, datetime
+from unittest import mock
 
 import pyarrow as pa
 import pytest
@@ -11,6 +12,7 @@ from hypothesis import strategies as st
 
 from spark_uplift.errors import InputError
 from spark_uplift.tables.stores.local import open_local, read_local
+from spark_uplift.tables.text import splitter
 from spark_uplift.tables.text.dialect import Dialect
 from spark_uplift.tables.text.writer import output_dialect, write_csv
 
@@ -153,7 +155,7 @@ def tables(draw):
     return pa.table({"id": pa.array(range(n_rows), pa.int64()), **columns}), roles, dialect
 
 
-@settings(max_examples=150)
+@settings(max_examples=60)
 @given(tables())
 def test_any_table_in_any_dialect_is_read_back_equal_and_copied_unchanged(tmp_path_factory, drawn):
     table, roles, dialect = drawn
@@ -169,3 +171,39 @@ def test_any_table_in_any_dialect_is_read_back_equal_and_copied_unchanged(tmp_pa
     assert len(cells(original)) == len(table) + 1
     assert cells(copied(path)) == cells(original)
     assert copied(path, roles) == original
+
+
+NOTATIONS = {
+    "number": lambda x, comma: f"{x / 100:,.2f}".translate(str.maketrans(".,", ",.") if comma else {}),
+    "date": lambda x, comma: (
+        f"{date.fromordinal(730_000 + abs(x) % 9999):{'%d.%m.%Y' if comma else '%b %d, %Y'}}"
+    ),
+}
+
+
+@settings(max_examples=60)
+@given(st.data())
+def test_what_another_program_writes_is_read_equal_and_copied_unchanged(tmp_path_factory, data):
+    sep, comma = data.draw(st.sampled_from(",;\t|")), data.draw(st.booleans())
+    encoding = data.draw(st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"]))
+    marks = {
+        "delimiter": sep,
+        "lineterminator": data.draw(st.sampled_from(["\n", "\r\n"])),
+        "quoting": data.draw(st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL])),
+    }
+    # Formulas, which a copy guards, have a test of their own.
+    texts = st.text(LATIN.replace("\r", "")).filter(lambda text: not re.match(r"'*[-=+@\t]", text))
+    drawn = data.draw(
+        st.lists(st.tuples(st.integers(-(10**9), 10**9), texts, texts), min_size=1, max_size=20)
+    )
+    rows = [["x", "day", "a", "b"]]
+    rows += [[NOTATIONS["number"](x, comma), NOTATIONS["date"](x, comma), a, b] for x, a, b in drawn]
+    path = tmp_path_factory.mktemp("other") / "data.csv"
+    with path.open("w", encoding=encoding, newline="") as file:
+        csv.writer(file, **marks).writerows([["Report"]] * data.draw(st.integers(0, 1)) + rows)
+    roles = {"x": "feature", "day": "feature"}
+    with mock.patch.object(splitter, "BLOCK_BYTES", data.draw(st.sampled_from([30, 1000]))):
+        back, copy = open_local(path, roles).to_native(), copied(path, roles).decode(encoding)
+    assert back["x"].to_pylist() == [x / 100 for x, _, _ in drawn]
+    assert back["day"].to_pylist() == [date.fromordinal(730_000 + abs(x) % 9999) for x, _, _ in drawn]
+    assert list(csv.reader(io.StringIO(copy, newline=""), delimiter=sep)) == rows

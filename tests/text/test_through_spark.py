@@ -21,6 +21,8 @@ PLAIN = "Report\nid;x.y;day;city;vip;v\n" + "".join(
 FILES = {
     "split.csv": PLAIN.encode("cp1252"),
     "whole.csv": (PLAIN.replace("Bonn", '"two\r\nlines"') + ";;;;;\nTotal;5\n").encode(),
+    "totals.csv": (PLAIN + "Total;5\n").encode(),
+    "big-endian.csv": ("\ufeff" + PLAIN).encode("utf-16-be"),
     "wide.csv.gz": gzip.compress(PLAIN.replace("\n", "\r\n").encode("utf-16")),
 }
 

@@ -1,4 +1,8 @@
-"""Dates and times in text. `strptime` is no use here: it takes 31 February for a day in March."""
+"""Dates and times in text.
+
+The parsers at hand misread: Arrow's takes 1/2/24 for the year 24, DuckDB's 31 February for a day in March, and pandas
+has no year 9999.
+"""
 
 import re
 

@@ -1,5 +1,6 @@
 """Local JSON files. pyarrow's own reader refuses a column that mixes numbers and text, and rewrites dates."""
 
+import io
 import json
 from collections.abc import Iterator, Mapping
 from itertools import chain
@@ -10,8 +11,8 @@ import pyarrow as pa
 from spark_uplift.errors import InputError
 from spark_uplift.tables.arrow.table import ArrowTable
 from spark_uplift.tables.text.readings import Roles, typed_in_json
-from spark_uplift.tables.text.splitter import folder_values
-from spark_uplift.tables.text.spool import chunks_of, spooled
+from spark_uplift.tables.text.splitter import BLOCK_BYTES, folder_values
+from spark_uplift.tables.text.spool import spooled, unpacked
 
 _NO_ONE_TYPE = (pa.ArrowInvalid, pa.ArrowTypeError, OverflowError)
 
@@ -47,11 +48,13 @@ def read_json_files(
     return spooled(schema, batches, needs, {})[0]
 
 
+def _blocks(file: str, *, whole: bool) -> Iterator[list[bytes]]:
+    with unpacked(file) as stream, io.BufferedReader(stream) as lines:  # type: ignore[type-var]
+        yield from [[lines.read()]] if whole else iter(lambda: lines.readlines(BLOCK_BYTES), [])
+
+
 def _records(file: str, *, whole: bool) -> Iterator[list[dict[str, Any]]]:
-    rest = b""
-    for chunk in chain([b"".join(chunks_of(file))] if whole else chunks_of(file), [b"\n"]):
-        text, _, rest = (chunk, b"", b"") if whole else (rest + chunk).rpartition(b"\n")
-        lines = [text] if whole else text.split(b"\n")
+    for lines in _blocks(file, whole=whole):
         try:
             values = list(map(json.loads, filter(bytes.strip, lines)))
         except ValueError as error:

@@ -1,6 +1,6 @@
 """What the cells of a column look like. Surveys of any parts of it add up to the survey of the whole."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -10,9 +10,9 @@ import pyarrow.compute as pc
 from spark_uplift.errors import InputError
 from spark_uplift.tables.text.dates import CLEAR, DAY_FIRST, MONTH_FIRST, TIME_LOOKS, instants, regex_of
 
-NO_VALUE = r"(?i:NA|#?N/A|NULL|NaN|<NA>|\\N|\.|)"
 _MOST_EXAMPLES = 100
 _EXPONENT, _GAP = r"(?:[eE][+-]?\d+)?", "[ '\u2019]"
+_LONG = r"[1-9]\d{0,17}|[1-8]\d{18}|9[01]\d{17}"  # Each fits 64 bits.
 _CURRENCIES = (
     "USD EUR GBP JPY CNY RMB CHF CAD AUD NZD SEK NOK DKK ISK PLN CZK HUF RON BGN RUB UAH TRY INR BRL MXN ARS CLP COP "
     "ZAR NGN KES EGP AED SAR ILS KRW HKD SGD TWD THB IDR MYR PHP VND kr Kr kn zł Kč Ft lei Fr Rs Rp 円 元"
@@ -21,52 +21,59 @@ _MONEY = rf"[A-Z]{{0,3}}\p{{Sc}}|(?:{_CURRENCIES.replace(' ', '|')})\.?"
 _WITH_UNIT = (
     rf"^([+-]?)({_MONEY})? ?([+-]?[\d.,]*\d(?:{_GAP}\d[\d.,]*)*) ?({_MONEY}|%|kg|km|cm|mm|lbs?|min)?$"
 )
-_WIDE = {chr(0xFEE0 + ord(c)): c for c in "0123456789.,+-"} | {
-    "\u2212": "-",
-    "\xa0": " ",
-    "\u202f": " ",
-    "\u2009": " ",
+_WIDE = dict(zip("\u2212\xa0\u202f\u2009", "-   ", strict=True)) | {
+    chr(0xFEE0 + ord(c)): c for c in "0123456789.,+-"
 }
 
 
-def _fraction(point: str, group: str) -> str:
-    whole = rf"0|[1-9]\d{{0,12}}|[1-9]\d{{0,2}}(?:(?:{group}\d\d)*(?:{group}|{_GAP})\d{{3}}){{1,3}}"
-    return rf"[+-]?(?:(?:{whole})?{point}\d+|\d+{point}){_EXPONENT}"
+def _marked(point: str, group: str) -> str:
+    """Numbers that show their decimal mark, by having it or by grouping thousands twice with the other."""
+    whole = rf"\d*|[1-9]\d{{0,2}}(?:(?:{group}\d\d)*(?:{group}|{_GAP})\d{{3}})+"
+    millions = rf"[1-9]\d{{0,2}}(?:{group}\d\d\d?)+{group}\d{{3}}"
+    return rf"[+-]?(?:(?:(?:{whole}){point}\d+|\d+{point}){_EXPONENT}|{millions})"
 
 
-def _code(point: str, group: str) -> str:
-    return (
-        rf"[+-]?(?:\d*{point}\d+{_EXPONENT}|[1-9]\d{{0,2}}(?:{group}\d{{2,3}})+{group}\d{{3}}(?:{point}\d+)?)"
-    )
+def _short_fraction(point: str) -> str:
+    """With no more digits than a double has, and not three decimals."""
+    lengths = (rf"[1-9]\d{{{n}}}{point}(?:\d\d?|\d{{4,{16 - n}}})" for n in range(13))
+    return rf"-?(?:0{point}0*\d{{1,17}}|{'|'.join(lengths)})"
 
 
-# The first that fits is a cell's look. A code, such as +4930123456, 003.10 or 12E3, is a number only where one is
-# needed. A look that starts with a mark shows that the mark is the decimal one; 1.234 and 1,234 show nothing.
+# The first that fits is a cell's look. 1.234 and 1,234 do not show whether their mark is the decimal one.
 NUMBER_LOOKS = {
-    "integer": r"0|-?[1-9]\d{0,14}",
+    "integer": rf"[+-]?(?:0|[1-9]\d{{0,14}}|[1-9]\d{{0,2}}(?:{_GAP}\d{{3}}){{1,4}})",
+    "long": rf"[+-]?(?:{_LONG})",  # A double may not hold it.
+    "zero-padded": r"0\d+",
+    "float": rf"[+-]?(?:\d+{_EXPONENT}|(?i:inf|infinity))",
     "1.234": r"[+-]?[1-9]\d{0,2}\.\d{3}",
     "1,234": r"[+-]?[1-9]\d{0,2},\d{3}",
-    ". code of many digits": rf"[+-]?(?:[1-9]\d*\.\d{{17,}}|0?\.0*[1-9]\d{{17,}}|\d{{10,}}\.\d{{9,}}){_EXPONENT}",
-    ". fraction": _fraction(r"\.", ","),
-    ", fraction": _fraction(",", r"\."),
-    "long": r"-?(?:[1-9]\d{0,17}|[1-8]\d{18}|9[01]\d{17})",  # Each fits 64 bits, but not a double.
-    "float": r"[+-]?(?:\d[eE][+-]\d+|(?i:inf|infinity))",
-    "zero-padded": r"0\d+",
-    "code": rf"[+-]?(?:\d+{_EXPONENT}|\d{{1,3}}(?:{_GAP}\d{{3}})+)",
-    ". code": _code(r"\.", ","),
-    ", code": _code(",", r"\."),
+    ".": _marked(r"\.", ","),
+    ",": _marked(",", r"\."),
 }
-_COMMONEST = (
-    ". fraction",
-    r"-?(?:0|[1-9]\d{0,8})\.(?:\d\d?|\d{4,16})|-?0\.0*\d{1,17}",
-)  # Tried first, for speed.
+# Any other number, such as +4930123456, 003.10, 12E3 or $5, may be a code, which a type would change.
+_PLAIN_NUMBER = (
+    rf"(?:{_short_fraction('[.,]')}|-?(?:[1-9]\d{{0,12}})?[.,]\d{{1,4}})(?:[eE][+-]?\d+)?|-?(?:0|{_LONG}|\d[eE][+-]\d+"
+    r"|(?i:inf|infinity)|[1-9]\d{0,2}(?:(?:,\d{3}){1,3}\.|(?:\.\d{3}){1,3},)\d{1,5})"
+)
 _OTHER_LOOKS = {
-    "missing": NO_VALUE,
+    "missing": r"(?i:NA|#?N/A|NULL|NaN|<NA>|\\N|\.)",
     "None": "(?i:None)",  # Not simply missing, as it is also a common name for the control.
     "boolean": "(?i:true|false)",
-    "array": rf"\[\s*(?:(?:[+-]?[\d.]+{_EXPONENT}|null|\"?(?:NaN|-?Infinity)\"?)\s*(?:,\s*|\]$))+",
+    "array": rf"\[\s*(?:(?:[+-]?(?:\d+\.?\d*|\.\d+){_EXPONENT}|null|\"?(?:NaN|-?Infinity)\"?)\s*(?:,\s*|\]$))+",
     "odd date": r"(?:\d{1,4}[-/.]\d\d?[-/.]\d{2,4}|\d\d?[- ]?[A-Za-z]{3}[- ]?\d{2,4})(?:[T ,]+\d\d?:\d\d.*)?",
     "odd number": r"[-+('=\"]*[.,]?\d[\d.,'_ ]*[)\"-]*|(?:\S{1,4} )?-?\d+[.,]\d+ ?[^\d\s]{0,8}",
+    "text": "(?s:.*)",
+}
+_ISO_DAY = r"[12]\d{3}-(?:(?:0[1-9]|1[0-2])-(?:0[1-9]|1\d|2[0-8])|(?:0[13-9]|1[0-2])-(?:29|30)|(?:0[13578]|1[02])-31)"
+_ISO_TIME = rf"{_ISO_DAY}[T ](?:[01]\d|2[0-3]):[0-5]\d:[0-5]\d(?:\.\d{{1,6}})?"
+# Only for speed: most cells are one of these, and need no closer look.
+_USUAL = {
+    ".": _short_fraction(r"\."),
+    ",": _short_fraction(","),
+    "integer": r"0|-?[1-9]\d{0,14}",
+    "date": _ISO_DAY,
+    "local time": _ISO_TIME,
+    "UTC time": f"{_ISO_TIME}Z",
 }
 
 
@@ -75,8 +82,8 @@ class Seen(NamedTuple):
     examples: frozenset[str]  # All the distinct values, if they are few.
 
 
-# By look. Beside those, "unit", "respelt", "day first", "month first" and "either order" count some cells again.
-Survey = dict[str, Seen]
+ASIDES = {"unit", "code", "day first", "month first", "either order"}  # These count some cells again.
+Survey = dict[str, Seen]  # By look. Empty cells have none.
 
 
 def merged(one: Survey, other: Survey) -> Survey:
@@ -92,14 +99,15 @@ def all_merged(one: Mapping[str, Survey], other: Mapping[str, Survey]) -> dict[s
     return {name: merged(survey, other.get(name, {})) for name, survey in one.items()}
 
 
-def matches(cells: pa.Array, regex: str) -> pa.Array:
-    return pc.match_substring_regex(cells, f"^(?:{regex})$")
+def without(cells: pa.Array, *values: str) -> pa.Array:
+    """With nulls for these values."""
+    is_absent = pc.is_in(cells, pa.array(values, pa.string()))
+    return pc.if_else(is_absent, None, cells) if is_absent.true_count else cells
 
 
 def trimmed(cells: pa.Array, options: Mapping[str, str]) -> pa.Array:
     """Null where nothing is left, or only the file's own mark for a missing value."""
-    cells = pc.utf8_trim_whitespace(cells)
-    return pc.if_else(pc.is_in(cells, pa.array(["", options.get("nullvalue", "")])), None, cells)
+    return without(pc.utf8_trim_whitespace(cells), "", options.get("nullvalue", ""))
 
 
 def date_patterns(options: Mapping[str, str]) -> list[str]:
@@ -115,43 +123,52 @@ def decimal_mark(options: Mapping[str, str]) -> str | None:
 
 def numerals(cells: pa.Array, options: Mapping[str, str]) -> tuple[pa.Array, pa.Array]:
     """The cells with any number in them in plain characters and without its unit; and the units."""
-    if not pc.any(pc.match_substring_regex(cells, r"[^-+.,\de]")).as_py():
+    if not pc.any(pc.match_substring_regex(cells, r"[^-+.,\de]|-$")).as_py():
         return cells, pa.repeat("", len(cells))
-    for wide, plain in _WIDE.items() if not pc.all(pc.string_is_ascii(cells)).as_py() else ():
+    for wide, plain in _WIDE.items() if pc.string_is_ascii(cells).false_count else ():
         cells = pc.replace_substring(cells, wide, plain)
     if (thousands := options.get("thousands", "")) not in ".,":
         cells = pc.replace_substring_regex(cells, rf"\Q{thousands}\E(\d{{3}})", r" \1")
-    cells = pc.replace_substring_regex(cells, r"^\((.*\d.*)\)$", r"-\1")  # As accountants write a loss.
-    if not pc.any(has_number := pc.match_substring_regex(cells, _WITH_UNIT)).as_py():
-        return cells, pa.repeat("", len(cells))
+    cells = pc.replace_substring_regex(cells, r"^\((.*\d.*)\)$|^(.*\d)-$", r"-\1\2")  # As accountants write.
+    has_number = pc.match_substring_regex(cells, _WITH_UNIT)
     units = pc.if_else(has_number, pc.replace_substring_regex(cells, _WITH_UNIT, r"\2\4"), "")
     return pc.replace_substring_regex(cells, _WITH_UNIT, r"\1\3"), units
 
 
+def _fit(cells: pa.Array, regex: str) -> np.ndarray:
+    return pc.match_substring_regex(cells, f"^(?:{regex})$").to_numpy(zero_copy_only=False)
+
+
 def survey(cells: pa.Array, options: Mapping[str, str]) -> Survey:
-    values, counts = pc.value_counts(trimmed(cells, options).fill_null("")).flatten()
-    (bare, units), found = numerals(values, options), Survey()
+    cells, patterns, found = trimmed(cells, options).drop_null(), date_patterns(options), Survey()
+    for look, regex in _USUAL.items() if not patterns else ():
+        if len(cells) and _fit(cells[:100], regex).any():
+            fits = _fit(cells, regex)
+            usual, cells = cells.filter(fits), cells.filter(~fits)
+            found[look] = Seen(len(usual), frozenset(usual[:5000].unique()[:_MOST_EXAMPLES].to_pylist()))
+    if not len(cells):
+        return found
+    values, counts = pc.value_counts(cells).flatten()
+    (bare, units), left = numerals(values, options), np.arange(len(values))
 
     def count(look: str, which: np.ndarray, shown: pa.Array = values) -> None:
         if len(which):
-            examples = values.take(which[:_MOST_EXAMPLES]) if shown is values else shown.take(which).unique()
-            seen = Seen(int(counts.to_numpy()[which].sum()), frozenset(examples.to_pylist()))
-            found.update(merged(found, {look: seen}))
+            examples = frozenset(shown.take(which).unique()[:_MOST_EXAMPLES].to_pylist())
+            found.update(merged(found, {look: Seen(int(counts.to_numpy()[which].sum()), examples)}))
 
-    def without(looks: Iterable[tuple[str, str]], left: np.ndarray) -> np.ndarray:
+    def sift(looks: Mapping[str, str], texts: pa.Array, left: np.ndarray) -> np.ndarray:
         """Count the values at these positions that have one of the looks, and give back the others."""
-        rest = bare.take(left)
-        for look, regex in looks:
-            if len(left) and (fits := matches(rest, regex).to_numpy(zero_copy_only=False)).any():
-                count(look, left[fits])
-                left, rest = left[~fits], rest.filter(~fits)
+        for look, regex in looks.items():
+            if len(left):
+                count(look, left[fits := _fit(texts.take(left), regex)])
+                left = left[~fits]
         return left
 
-    def without_dates(regexes: Iterable[str], left: np.ndarray, *, both_orders: bool = False) -> np.ndarray:
+    def sift_dates(regexes: list[str], left: np.ndarray) -> np.ndarray:
         for regex in regexes:
             if len(left):
                 micros, looks = instants(values.take(left), regex)
-                if both_orders:
+                if regex == DAY_FIRST:
                     turned, others = instants(values.take(left), MONTH_FIRST)
                     count("day first", left[looks > others])
                     count("month first", left[others > looks])
@@ -162,12 +179,9 @@ def survey(cells: pa.Array, options: Mapping[str, str]) -> Survey:
                 left = left[looks < 0]
         return left
 
-    numbers = without_dates(date_patterns(options), np.arange(len(values)))
-    left = without([_COMMONEST, *NUMBER_LOOKS.items()], numbers)
-    if bare is not values:
-        numbers = np.setdiff1d(numbers, left, assume_unique=True)
-        count("unit", np.compress(pc.not_equal(units, "").take(numbers), numbers), units)
-        count("respelt", np.compress(pc.not_equal(bare, values).take(numbers), numbers))
-    left = without_dates([DAY_FIRST], without_dates(CLEAR, left), both_orders=True)
-    count("text", without(_OTHER_LOOKS.items(), left))
+    undated = sift_dates(patterns, left)
+    numbers = np.setdiff1d(undated, left := sift(NUMBER_LOOKS, bare, undated), assume_unique=True)
+    count("unit", numbers[_fit(units.take(numbers), ".+")], units)
+    count("code", numbers[~_fit(values.take(numbers), _PLAIN_NUMBER)])
+    sift(_OTHER_LOOKS, values, sift_dates([*CLEAR, DAY_FIRST], left))
     return found

@@ -1,5 +1,6 @@
 """The type of a column of text, from its role and the looks of all its cells. No cell becomes null unnoticed."""
 
+import re
 import warnings
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
@@ -16,25 +17,21 @@ from spark_uplift.tables.table import NUMERIC_KINDS, Table
 from spark_uplift.tables.text.dates import CLEAR, DAY_FIRST, MONTH_FIRST, TIME_LOOKS, instants
 from spark_uplift.tables.text.dialect import Dialect
 from spark_uplift.tables.text.looks import (
-    NO_VALUE,
+    ASIDES,
     NUMBER_LOOKS,
     Survey,
     date_patterns,
     decimal_mark,
-    matches,
     numerals,
     trimmed,
+    without,
 )
 
 Roles = Mapping[str, str]  # By column: feature, measure, arm, label, or its kind in a model.
 _NUMBERS, _TIMES, _WORDS = set(NUMBER_LOOKS), set(TIME_LOOKS), {"text", "boolean", "array"}
-_PLAIN_NUMBERS = {"integer", "long", "float", "1.234", "1,234", ". fraction", ", fraction"}
-_ASIDES = {"missing", "None", "unit", "respelt", "day first", "month first", "either order"}
-_ALLOWED = dict.fromkeys([*NUMERIC_KINDS, "measure"], _NUMBERS) | {
-    "date": _TIMES,
-    "timestamp": _TIMES,
-    "array": {"array"},
-}
+_ABSENT, _MARKS = {"missing", "None"}, {".", ","}
+_ALLOWED = {"date": _TIMES, "timestamp": _TIMES, "array": {"array"}}
+_ALLOWED |= dict.fromkeys([*NUMERIC_KINDS, "measure"], _NUMBERS)
 
 
 @dataclass(frozen=True)
@@ -60,38 +57,41 @@ class Reading:
 
     type: pa.DataType
     options: Mapping[str, str]
-    role: str | None
+    absent: frozenset[str]  # The column's words for a missing value.
+    trims: bool = True
     decimal: str | None = None  # Where the cells have marks.
     exponent: str = ""  # For percentages.
     order: str = DAY_FIRST
 
     def __call__(self, text: pa.Array) -> pa.Array:
         cells = trimmed(text, self.options)
+        cells = without(cells, *self.absent) if self.absent else cells
         if self.type == pa.string():
-            spaces = [
-                self.options.get(f"ignore{side}whitespace", "").lower() for side in ("leading", "trailing")
-            ]
-            values = cells if self.role and "false" not in spaces else text
-            return pc.if_else(matches(cells, NO_VALUE if self.role == "arm" else ""), None, values)
-        cells = pc.if_else(matches(cells, f"{NO_VALUE}|(?i:None)"), None, cells)
-        if self.decimal != "," and not (pa.types.is_temporal(self.type) and date_patterns(self.options)):
+            return cells if self.trims else pc.if_else(cells.is_valid(), text, None)
+        if not (pa.types.is_temporal(self.type) and date_patterns(self.options)):
+            plain = self._with_points(cells) if self.decimal == "," else cells
             with suppress(pa.ArrowInvalid, pa.ArrowNotImplementedError):
-                return cells.cast(self.type)  # Most columns are written as Arrow expects.
+                plain[:100].cast(self.type)  # A cast that fails is slow.
+                return plain.cast(self.type)  # Most columns are written as Arrow expects.
+        coded = cells.dictionary_encode()
+        return self._parsed(coded.dictionary).cast(self.type).take(coded.indices)
+
+    def _parsed(self, cells: pa.Array) -> pa.Array:
         if pa.types.is_list(self.type):
             bare = pc.replace_substring(pc.replace_substring_regex(cells, r'[][\s"]', ""), "null", "nan")
-            return pc.split_pattern(bare, ",").cast(self.type)
+            return pc.split_pattern(bare, ",")
         if pa.types.is_temporal(self.type):
-            coded = cells.dictionary_encode()
-            micros, left = np.zeros(len(coded.dictionary), np.int64), np.arange(len(coded.dictionary))
+            micros, left = np.zeros(len(cells), np.int64), np.arange(len(cells))
             for regex in (*date_patterns(self.options), *CLEAR, self.order):
-                micros[left], looks = instants(coded.dictionary.take(left), regex)
+                micros[left], looks = instants(cells.take(left), regex)
                 left = left[looks < 0]
-            return pa.array(micros, pa.timestamp("us")).cast(self.type).take(coded.indices)
-        groups = {".": ",", ",": "."}.get(self.decimal or "", "")
-        digits = pc.replace_substring_regex(numerals(cells, self.options)[0], f"^\\+|[ '\u2019{groups}]", "")
-        return pc.binary_join_element_wise(pc.replace_substring(digits, ",", "."), self.exponent, "").cast(
-            self.type
-        )
+            return pa.array(micros, pa.timestamp("us"))
+        digits = pc.replace_substring_regex(numerals(cells, self.options)[0], "^\\+|[ '\u2019]", "")
+        return pc.binary_join_element_wise(self._with_points(digits), self.exponent, "")
+
+    def _with_points(self, cells: pa.Array) -> pa.Array:
+        ungrouped = pc.replace_substring(cells, "." if self.decimal == "," else ",", "")
+        return pc.replace_substring(ungrouped, ",", ".")
 
 
 def roles_of(names: Iterable[str], roles: Roles | None) -> dict[str, str | None]:
@@ -131,7 +131,7 @@ class Plan:
         keep_text: bool = False,
     ) -> "Plan":
         # Another column can cast doubt on 1.234, but never settle it.
-        usual = sep == "," or (sep != ";" and not any(", fraction" in survey for survey in surveys.values()))
+        usual = sep == "," or (sep != ";" and not any("," in survey for survey in surveys.values()))
         readings = {
             name: _Column(name, survey, roles[name], options, sep, usual).reading()
             for name, survey in surveys.items()
@@ -170,108 +170,82 @@ class _Column:
     points_are_usual: bool
 
     def reading(self) -> Reading:
-        seen, role, text = (
-            self.survey.keys() - _ASIDES,
-            self.role,
-            Reading(pa.string(), self.options, self.role),
-        )
-        if (
-            role == "string"
-            or (role is None and not seen)
-            or (role in (None, "arm") and "None" in self.survey)
-        ):
-            return text  # Among the arms None, 10 and 20, the first is not missing.
+        seen, role = self.survey.keys() - ASIDES - _ABSENT, self.role
+        # Among the arms None, 10 and 20, the first is not missing.
+        if role == "string" or not (role or seen) or (role in (None, "arm") and "None" in self.survey):
+            return self._text()
         if seen == {"boolean"} and role not in ("date", "timestamp", "array"):
-            return replace(text, type=pa.bool_())
+            return self._as(pa.bool_())
         if role in _ALLOWED:
             if odd := seen - _ALLOWED[role]:
                 why = "must hold numbers" if role == "measure" else f"the model was trained on {role}s there"
                 raise self._refusal(odd, f"but {why}")
             if role == "array":
-                return replace(text, type=pa.list_(pa.float64()))
+                return self._as(pa.list_(pa.float64()))
             return self._times(seen) if role in ("date", "timestamp") else self._numbers(seen)
         if role == "feature":
-            return self._feature(seen) or text
-        loses = "respelt" in self.survey or ("long" in seen and not seen <= {"long", "integer"})
-        loses |= role is None and ("offset time" in seen or (self.sep == "," and ", fraction" in seen))
-        try:
-            return (
-                text
-                if loses
-                else self._numbers(seen)
-                if seen <= _PLAIN_NUMBERS
-                else self._times(seen)
-                if seen <= _TIMES
-                else text
-            )
-        except InputError:
-            return text  # Nothing is computed from this column, so it need not be settled.
+            return self._feature(seen)
+        # Nothing is computed from this column, so it stays text where a type is unclear or would lose something.
+        loses = "code" in self.survey or ("long" in seen and not seen <= {"long", "integer"})
+        loses |= role is None and ("offset time" in seen or (self.sep == "," and "," in seen))
+        with suppress(InputError):
+            if not loses and (seen <= _NUMBERS or seen <= _TIMES):
+                return self._numbers(seen) if seen <= _NUMBERS else self._times(seen)
+        return self._text()
 
-    def _feature(self, seen: set[str]) -> Reading | None:
-        """None for categories."""
-        if "zero-padded" in seen and seen <= _NUMBERS and not any("fraction" in look for look in seen):
-            warnings.warn(
-                f"Column {self.name!r} has leading zeros, so its values are categories, not numbers.",
-                stacklevel=2,
-            )
+    def _as(self, kind: pa.DataType) -> Reading:
+        return Reading(kind, self.options, self._examples(_ABSENT))
+
+    def _text(self) -> Reading:
+        spaces = {self.options.get(f"ignore{side}whitespace", "").lower() for side in ("leading", "trailing")}
+        absent = self._examples({"missing"} if self.role == "arm" else set())
+        return Reading(pa.string(), self.options, absent, trims=bool(self.role) and "false" not in spaces)
+
+    def _feature(self, seen: set[str]) -> Reading:
+        if "zero-padded" in seen and seen <= _NUMBERS - _MARKS:
+            self._note("has leading zeros, so its values are categories, not numbers.")
         elif seen <= _NUMBERS or seen <= _TIMES:
             return self._numbers(seen) if seen <= _NUMBERS else self._times(seen)
         elif not seen <= _WORDS:
             # A few whole numbers among words may be levels, as in 1, 2, 3 and "4 or more". Fractions are not.
-            n_words, has_fractions = self._n_distinct(seen & _WORDS), any("fraction" in look for look in seen)
-            n_values = min(self._n_distinct(seen - _WORDS), 100)
-            if n_values > max(n_words, 0 if has_fractions else 20) or self._n_cells(
-                _WORDS
-            ) < 0.1 * self._n_cells(seen):
+            most_levels = max(len(self._examples(_WORDS)), 0 if seen & _MARKS else 20)
+            n_values = min(len(self._examples(seen - _WORDS)), 100)
+            if n_values > most_levels or self._n_cells(_WORDS) < 0.1 * self._n_cells(seen):
                 main = max(_TIMES, _NUMBERS, key=self._n_cells)
                 raise self._refusal(seen - main or seen, "but otherwise looks like numbers or dates")
-            warnings.warn(
-                f"Column {self.name!r} holds both text and numbers or dates, so its values are categories.",
-                stacklevel=2,
-            )
-        return None
+            self._note("holds both text and numbers or dates, so its values are categories.")
+        return self._text()
 
     def _numbers(self, seen: set[str]) -> Reading:
-        units = sorted(self.survey["unit"].examples) if "unit" in self.survey else []
-        if units and (len(units) > 1 or self._n_cells({"unit"}) < self._n_cells(seen)):
-            others = f"in {units[1]!r}" if units[1:] else "with no unit"
-            raise self._error(f"has numbers in {units[0]!r} and numbers {others}. Give them all one unit.")
-        if units:
-            how = "as fractions: 50% is 0.5" if units == ["%"] else f"without their unit, {units[0]!r}"
-            warnings.warn(f"The numbers of column {self.name!r} were read {how}.", stacklevel=2)
-        doubtful, marks = seen & {"1.234", "1,234"}, {look[0] for look in seen if look[0] in ".,"}
-        if doubtful and (not marks or decimal_mark(self.options)):
-            marks.add(decimal_mark(self.options) or self._decimal_mark(doubtful))
+        if units := sorted(self._examples({"unit"})):
+            if units[1:] or self._n_cells({"unit"}) < self._n_cells(seen):
+                others = f"in {units[1]!r}" if units[1:] else "with no unit"
+                raise self._error(
+                    f"has numbers in {units[0]!r} and numbers {others}. Give them all one unit."
+                )
+            self._note(f"was read without its unit, {units[0]!r}{': 50% is 0.5' * (units == ['%'])}.")
+        doubtful, marks, given = seen & {"1.234", "1,234"}, seen & _MARKS, decimal_mark(self.options)
+        if doubtful and (given or not marks):
+            marks.add(given or self._decimal_mark(doubtful))
         if len(marks) > 1:
-            examples = " and ".join(repr(self._example({look})) for look in sorted(seen) if look[0] in ".,1")
+            examples = " and ".join(repr(self._example({look})) for look in sorted(seen & _MARKS | doubtful))
             raise self._error(f"has {examples}, which no one decimal mark fits. Write them all one way.")
-        mark = min(marks, default=None)
-        is_whole = seen <= {
-            "integer",
-            "long",
-            "zero-padded",
-            "1,234" if mark == "." else "1.234",
-        } and units != ["%"]
-        if "zero-padded" in seen:
-            is_whole &= max(map(len, self.survey["zero-padded"].examples)) < 19
-        kind = pa.int64() if is_whole else pa.float64()
-        return Reading(kind, self.options, self.role, mark, "e-2" if units == ["%"] else "")
+        mark, exponent = min(marks, default=None), "e-2" * (units == ["%"])
+        is_whole = seen <= {"integer", "long", "zero-padded", "1,234" if mark == "." else "1.234"}
+        is_whole &= not exponent and all(len(value) < 19 for value in self._examples({"zero-padded"}))
+        return replace(self._as(pa.int64() if is_whole else pa.float64()), decimal=mark, exponent=exponent)
 
     def _decimal_mark(self, doubtful: set[str]) -> str:
         """For a column whose only marks are followed by three digits."""
-        look, example = min(doubtful), self._example(doubtful)
-        mark, other = look[1], ",."[look[1] == ","]
-        # Whoever writes many whole numbers without decimals also writes some with one or two.
-        are_thousands = min(self._n_distinct({look}), self._n_distinct({"integer"})) >= 20
+        mark, example = min(doubtful)[1], self._example(doubtful)
+        marked, whole = self._examples(doubtful), self._examples({"integer"})
+        # Whoever drops the zeros from many whole numbers also writes some with one or two decimals.
+        are_thousands = min(len(marked), len(whole)) >= 20 and not any(re.search(r"\d{4}", n) for n in whole)
         if self.role == "integer":  # But 2.000 is whole either way.
-            are_thousands |= any(f"{mark}000" not in value for value in self.survey[look].examples)
+            are_thousands |= any(f"{mark}000" not in value for value in marked)
         if len(doubtful) == 1 and are_thousands:
-            return other
-        if (
-            doubtful == {"1.234"}
-            and self.points_are_usual
-            and (self.role == "number" or "integer" not in self.survey)
-        ):
+            return "." if mark == "," else ","
+        if doubtful == {"1.234"} and self.points_are_usual and (self.role == "number" or not whole):
             return "."
         raise self._error(
             f"has values such as {example!r}, which may mean {example.replace(mark, '')} or "
@@ -288,40 +262,38 @@ class _Column:
             )
         if not orders and "either order" in self.survey:
             example = self._example({"either order"})
-            mark, option, time = "/" if "/" in example else "-", "dateFormat", ""
-            if seen != {"date"}:
-                option, time = "timestampFormat", " H:mm[:ss][ a]"
+            option, time = ("dateFormat", "") if seen == {"date"} else ("timestampFormat", " H:mm[:ss][ a]")
+            mark = "/" if "/" in example else "-"
+            both = (f"{option}={quote(mark.join([*order, 'yyyy']) + time)}" for order in ("dM", "Md"))
             raise self._error(
                 f"has dates such as {example!r}, which may have the day or the month first. Add --input-options "
-                f"{option}={quote(f'd{mark}M{mark}yyyy{time}')} or {option}={quote(f'M{mark}d{mark}yyyy{time}')}."
+                f"{' or '.join(both)}."
             )
         kind = pa.timestamp("us", "UTC" if seen & {"UTC time", "offset time"} else None)
         kind = pa.date32() if seen <= {"date"} and self.role != "timestamp" else kind
-        return Reading(
-            kind, self.options, self.role, order=MONTH_FIRST if "month first" in orders else DAY_FIRST
-        )
+        return replace(self._as(kind), order=MONTH_FIRST if "month first" in orders else DAY_FIRST)
 
     def _n_cells(self, looks: set[str]) -> int:
         return sum(self.survey[look].n_cells for look in looks & self.survey.keys())
 
-    def _n_distinct(self, looks: set[str]) -> int:
-        return sum(len(self.survey[look].examples) for look in looks & self.survey.keys())
+    def _examples(self, looks: set[str]) -> frozenset[str]:
+        return frozenset(value for look in looks & self.survey.keys() for value in self.survey[look].examples)
 
     def _example(self, looks: set[str]) -> str:
         return min(self.survey[min(looks)].examples)[:80]
+
+    def _note(self, rest: str) -> None:
+        warnings.warn(f"Column {self.name!r} {rest}", stacklevel=2)
 
     def _error(self, rest: str) -> InputError:
         last_resort = f" If its values are categories, add --categorical-cols {quote(self.name)}."
         return InputError(f"Column {self.name!r} {rest}{last_resort * (self.role == 'feature')}")
 
     def _refusal(self, odd: set[str], why: str) -> InputError:
-        example, n_cells = (
-            self._example(odd),
-            self._n_cells(self.survey.keys() - _ASIDES | {"missing", "None"}),
-        )
+        example, n_filled = self._example(odd), self._n_cells(self.survey.keys() - ASIDES)
         mend = f"If that means missing, add --input-options nullValue={quote(example)}. If not, mend it."
-        if min(odd) == "odd date":
-            mend = "Give their pattern, as in --input-options dateFormat=d/M/yy (or timestampFormat), or mend them."
+        if min(odd) == "odd date" or (self.role in ("date", "timestamp") and odd <= _NUMBERS):
+            mend = "Write them as 2024-01-31, or give their pattern, as in --input-options dateFormat=d/M/yy."
         return self._error(
-            f"has values such as {example!r} in {self._n_cells(odd):,} of {n_cells:,} rows, {why}. {mend}"
+            f"has values such as {example!r} in {self._n_cells(odd):,} of {n_filled:,} cells, {why}. {mend}"
         )

@@ -3,7 +3,7 @@
 import csv
 import io
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from functools import cache
 
 from spark_uplift.errors import InputError, suggestion
@@ -15,20 +15,8 @@ def read_sheets(
     files: list[str], keys: list[str], roles: Roles | None, options: Mapping[str, str], keep_text: bool
 ) -> Opened:
     text_of = cache(lambda file: _text(file, options.get("sheet")))
-
-    def chunks(file: str) -> Iterator[bytes]:
-        yield text_of(file)
-
-    given = {
-        **options,
-        "sep": ",",
-        "quote": '"',
-        "escape": "",
-        "encoding": "utf-8",
-        "decimal": ".",
-        "thousands": "",
-    }
-    opened = read_csv_files(files, keys, roles, given, keep_text, chunks)
+    given = {**options, "sep": ",", "quote": '"', "escape": "", "encoding": "utf-8", "decimal": "."}
+    opened = read_csv_files(files, keys, roles, given, keep_text, lambda file: io.BytesIO(text_of(file)))
     return Opened(opened.table, None, opened.texts)
 
 

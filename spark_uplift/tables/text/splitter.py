@@ -1,11 +1,13 @@
 """From the bytes of a CSV file to batches of text cells, in order. An empty cell is null."""
 
-import codecs
+import io
 import re
 import warnings
 from collections import Counter
-from collections.abc import Iterable, Iterator
-from itertools import chain, islice
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import islice
+from typing import IO
 from urllib.parse import unquote
 
 import pyarrow as pa
@@ -13,42 +15,47 @@ import pyarrow.compute as pc
 from pyarrow import csv
 
 from spark_uplift.errors import InputError
-from spark_uplift.tables.text.dialect import Layout
+from spark_uplift.tables.text.dialect import Row
 from spark_uplift.tables.text.formulas import unguarded
+from spark_uplift.tables.text.layout import Layout
 
-TOTAL = r"(?i)(?:grand )?(?:totals?|sum|summe|gesamt(?:summe|ergebnis)?|totaal|totale|somme|suma|summa):?"
-_LONGEST_ROW = 1 << 26
+_TOTAL = (
+    r"(?i:(?:grand |sub)?totals?|total g[eé]n[eé]ral|sum|average|mean|summe|gesamt(?:summe|ergebnis)?|totaal|totale"
+    r"|somme|suma|summa|итого|合計|合计|总计):?"
+)
+BLOCK_BYTES = 1 << 23
+_TOTALS_NOTE = "hold totals, such as {!r} (add --input-options totalsRow=false to keep them),"
 
 
 def split(
-    chunks: Iterable[bytes],
-    layout: Layout,
-    name: str,
-    keys: list[str],
-    skipped: Counter[str],
-    *,
-    top: bool = True,
-    end: bool = True,
+    stream: IO[bytes], layout: Layout, name: str, keys: list[str], skipped: Counter[str], *, top: bool = True
 ) -> Iterator[pa.RecordBatch]:
-    """`chunks` are whole rows in all, which may lack the file's `top` or `end`. `skipped` counts the others."""
-    blocks = _blocks(chunks, layout, name)
-    block = next(blocks, "")
-    if top and block and layout.n_above:
-        *_, (heading, stop) = islice(layout.dialect.rows(block), layout.n_above)
-        if layout.heading and [cell.strip() for cell in heading] != layout.heading:
-            raise InputError(f"The input's files do not all have the same header: see {name}.")
-        block = block[stop:]
-    for following in chain(blocks, [""]):
-        if end and not following:
-            block = _without_footer(block, layout, skipped)
-        if block:
-            cells = _without_fillers(_cells(block, layout), layout, skipped)
-            shared = [
-                pa.repeat(pa.scalar(folder_values(name).get(key), pa.string()), len(cells)) for key in keys
-            ]
-            columns = [unguarded(column.combine_chunks()) for column in cells.columns]
-            yield pa.record_batch([*columns, *shared], [*layout.names, *keys])
-        block = following
+    """`stream` is whole rows, perhaps not from the `top` of the file.
+
+    `keys` are the columns whose values are in the folders' names. `skipped` counts the rows that are not data.
+    """
+    encoding = layout.options.get("encoding") or layout.encodings.get(name, "utf-8")
+    shared, held = [pa.scalar(folder_values(name).get(key), pa.string()) for key in keys], None
+
+    def batch(cells: pa.Table) -> pa.RecordBatch:
+        columns = [unguarded(column.combine_chunks()) for column in cells.columns]
+        return pa.record_batch([*columns, *(pa.repeat(v, len(cells)) for v in shared)], layout.names + keys)
+
+    try:
+        for cells in _blocks(io.TextIOWrapper(stream, encoding, newline=""), layout, name, skipped, top):
+            if len(cells := _without_fillers(cells, layout, skipped)):
+                if held:
+                    yield batch(held)
+                held = cells
+    except UnicodeError as error:
+        raise InputError(
+            f"{name} is not {encoding} text throughout ({error}). Name its encoding, as in "
+            "--input-options encoding=windows-1252."
+        ) from None
+    while held and _skips_totals([column[-1].as_py() for column in held.columns], layout, skipped, held[:-1]):
+        held = held[:-1]
+    if held:
+        yield batch(held)
 
 
 def folder_values(path: str) -> dict[str, str]:
@@ -62,106 +69,95 @@ def note_skipped(skipped: Counter[str], name: str) -> None:
         warnings.warn(f"Rows of {name} that {why} were skipped: {n_rows:,}.", stacklevel=2)
 
 
-def _blocks(chunks: Iterable[bytes], layout: Layout, name: str) -> Iterator[str]:
-    """Text, cut between rows. Parsers let a quote that is not closed swallow rows, so quotes are checked here."""
-    dialect, comment = layout.dialect, re.escape(layout.options.get("comment", ""))
-    sep, quote, escape = map(re.escape, (dialect.sep, dialect.quote, dialect.escape))
-    opens = rf"(?:(?<![^\r\n])|(?<={sep}){' *' * dialect.spaced}){quote}"
-    quoted = rf"{opens}(?:[^{quote}{escape}]++|{quote}{quote}|{escape or '(?!)'}.)*+{quote} *(?={sep}|[\r\n])"
-    # Spaces are taken one at a time, as one may start a quoted value.
-    plain = rf"(?!{opens})(?:[^{quote}\r\n{' ' * dialect.spaced}]++|[^\r\n])"
-    fields = rf"(?:{quoted}|{plain})*+" if quote else r"[^\r\n]*+"
-    row = rf"(?s:(?:{comment or '(?!)'}[^\r\n]*+|{fields})(?:\r\n?+|\n))"
-    decoder, rest = codecs.getincrementaldecoder(dialect.encoding)(), ""
-    for chunk in chain(chunks, [None]):
-        try:
-            rest += decoder.decode(b"\n" if chunk is None else chunk) + "\n" * (chunk is None)
-        except UnicodeError as error:
-            raise InputError(
-                f"{name} is not {dialect.encoding} text throughout ({error}). Name its encoding, as in "
-                "--input-options encoding=windows-1252."
-            ) from None
-        rest = rest.removeprefix("\ufeff").replace(layout.options.get("linesep") or "\n", "\n")
-        stop = (
-            re.match(f"{row}*+", rest).end()  # type: ignore[union-attr]
-            if dialect.quote in rest
-            else rest.rfind("\n") + 1 or rest.rfind("\r") + 1
+def _blocks(file: IO[str], layout: Layout, name: str, skipped: Counter[str], top: bool) -> Iterator[pa.Table]:
+    dialect, names = layout.dialect, layout.names
+    while text := file.read(BLOCK_BYTES * min(1 + len(names) // 128, 8)) + file.readline():
+        if dialect.line_end.strip("\r\n"):
+            text = text.replace(dialect.line_end, "\n")
+        if top:
+            lines, top = io.StringIO(text.removeprefix("\ufeff"), newline=""), False
+            above = list(islice(dialect.rows(lines, file, strict=False), layout.n_above))
+            if text.strip() and layout.heading and [cell.strip() for cell in above[-1][1]] != layout.heading:
+                raise InputError(f"The input's files do not all have the same header: see {name}.")
+            text = lines.read()
+        if (cells := _by_arrow(text, layout)) is None:
+            rows = [
+                _fitted(row, layout, skipped) for row in dialect.rows(io.StringIO(text, newline=""), file)
+            ]
+            columns = list(zip(*filter(None, rows), strict=True)) or [()] * len(names)
+            cells = pa.table(
+                [pa.array([c or None for c in column], pa.string()) for column in columns], names
+            )
+        yield cells
+
+
+def _by_arrow(text: str, layout: Layout) -> pa.Table | None:
+    """None for text that Arrow would misread: it lets a quote that is not closed swallow the rows below."""
+    dialect, data = layout.dialect, (text + "\n").encode()
+    q, ends = re.escape(dialect.quote), re.escape(dialect.sep) + r"\r\n"
+    if (
+        len(dialect.sep.encode()) > 1
+        or dialect.spaced
+        or any(c in text for c in dialect.escape + dialect.comment)
+    ):
+        return None
+    if dialect.quote and dialect.quote in text:
+        field = f"{q}(?:[^{q}]|{q}{q})*{q}| *(?:[^ {q}{ends}][^{ends}]*)?"
+        if not pc.match_substring_regex(pa.scalar(data), f"^(?:(?:{field})[{ends}])*$").as_py():
+            return None
+    types = dict.fromkeys(layout.names, pa.string())
+    with suppress(pa.ArrowInvalid):  # Some row has another width.
+        return csv.read_csv(
+            pa.BufferReader(data),
+            csv.ReadOptions(column_names=layout.names, block_size=len(data) + 1, use_threads=False),
+            csv.ParseOptions(
+                delimiter=dialect.sep, quote_char=dialect.quote or False, newlines_in_values=True
+            ),
+            csv.ConvertOptions(column_types=types, null_values=[""], strings_can_be_null=True),
         )
-        block, rest = rest[:stop], rest[stop:]
-        if comment:
-            block = "".join(text for text in re.findall(row, block) if not re.match(comment, text))
-        if rest and (chunk is None or len(rest) > _LONGEST_ROW):
+    return None
+
+
+def _fitted(row: Row, layout: Layout, skipped: Counter[str]) -> list[str] | None:
+    """The cells, as many as the columns. None for a blank line, a code fence or a short row of totals."""
+    (line, cells), width = row, len(layout.names)
+    if line.strip(" \r\n") in ("", "```") or (len(cells) != width and _skips_totals(cells, layout, skipped)):
+        return None
+    if len(cells) != width and layout.options.get("mode", "").upper() != "PERMISSIVE":
+        trimmed = [cell.strip() for cell in cells]
+        if any(trimmed) and trimmed != layout.heading:
             raise InputError(
-                f"A quote in the row {rest.lstrip()[:80]!r} is not closed at the end of a value, so rows or text "
-                "would be lost. Mend it, or add --input-options quote= if quotes in this file are plain text, "
-                r"or escape='\' if it writes them as \"."
+                f"The row {line.strip()[:80]!r} does not have the header's {width} fields. Mend or remove it, or "
+                "set sep, quote or escape with --input-options. mode=PERMISSIVE pads or cuts such rows."
             )
-        if block.strip():
-            yield block
+    return (cells + [""] * (width - len(cells)))[:width]
 
 
-def _without_footer(block: str, layout: Layout, skipped: Counter[str]) -> str:
-    """Without a closing code fence, and a last row of numbers that has a label such as Total."""
-    block = block.removesuffix("```" + block[len(block.rstrip()) :])
-    body = block.rstrip(f"{layout.dialect.sep} \r\n")
-    start = max(body.rfind("\n"), body.rfind("\r")) + 1
-    label, *others = [
-        c.strip() for row, _ in layout.dialect.rows(body[start:]) for c in row if c.strip()
-    ] or [""]
-    is_total = re.fullmatch(TOTAL, label) and others and all(re.search(r"\d", cell) for cell in others)
-    is_level = is_total and re.search(rf'(?m)(^|{re.escape(layout.dialect.sep)})"?{label}"?\W', block[:start])
-    if not is_total or is_level or layout.options.get("totalsrow", "true").lower() != "true":
-        return block
-    mend = "(add --input-options totalsRow=false to keep it)"
-    skipped[f"hold totals, such as {body[start:][:60]!r} {mend}"] += 1
-    return block[:start]
-
-
-def _cells(block: str, layout: Layout) -> pa.Table:
-    dialect, names, data = layout.dialect, layout.names, block.encode()
-    if len(dialect.sep.encode()) == 1 and not dialect.spaced:
-        try:
-            return csv.read_csv(
-                pa.BufferReader(data),
-                csv.ReadOptions(column_names=names, block_size=len(data) + 1, use_threads=False),
-                csv.ParseOptions(
-                    delimiter=dialect.sep,
-                    quote_char=dialect.quote or False,
-                    escape_char=dialect.escape or False,
-                    newlines_in_values=True,
-                ),
-                csv.ConvertOptions(
-                    column_types=dict.fromkeys(names, pa.string()), null_values=[""], strings_can_be_null=True
-                ),
-            )
-        except pa.ArrowInvalid:
-            pass  # Some row has another width.
-    rows = [row for row, _ in dialect.rows(block) if row[1:] or "".join(row).strip()]
-    for row in rows if layout.options.get("mode", "").upper() != "PERMISSIVE" else ():
-        if (
-            len(row) != len(names)
-            and "".join(row).strip()
-            and [cell.strip() for cell in row] != layout.heading
-        ):
-            raise InputError(
-                f"The row {dialect.sep.join(row)[:80]!r} does not have the header's {len(names)} fields. Mend or "
-                "remove it, or set sep, quote or escape with --input-options. mode=PERMISSIVE pads or cuts such rows."
-            )
-    columns = ([row[i] or None if i < len(row) else None for row in rows] for i in range(len(names)))
-    return pa.table([pa.array(column, pa.string()) for column in columns], names)
+def _skips_totals(cells: list[str], layout: Layout, skipped: Counter[str], above: pa.Table = None) -> bool:
+    """Totals are a label such as Total, which no row `above` has, and then only numbers."""
+    filled = {i: cell.strip() for i, cell in enumerate(cells) if cell and cell.strip()}
+    label, *others = filled.values() or [""]
+    if not (layout.may_have_totals and re.fullmatch(_TOTAL, label) and others):
+        return False
+    if not all(re.search(r"\d|^-+$", cell) for cell in others) or (
+        above and label in above[min(filled)].to_pylist()
+    ):
+        return False
+    skipped[_TOTALS_NOTE.format(label)] += 1
+    return True
 
 
 def _without_fillers(cells: pa.Table, layout: Layout, skipped: Counter[str]) -> pa.Table:
     fillers = {"have no value in any column": ["-*"] * cells.num_columns}
     if len(layout.heading) > 1:
         fillers["repeat the header"] = [rf"\Q{heading}\E" for heading in layout.heading]
+    if layout.is_numbered and layout.may_have_totals:  # Among numbers, the word is nobody's name.
+        fillers[_TOTALS_NOTE.format("Total")] = [f"{_TOTAL}(?: .*)?"]
     for why, patterns in fillers.items():
         is_filler = pa.scalar(True)
         for column, pattern in zip(cells.columns, patterns, strict=False):
-            is_filler = pc.and_(
-                is_filler, pc.match_substring_regex(column.fill_null(""), f"^\ufeff? *{pattern} *$")
-            )
-            if not pc.any(is_filler).as_py():  # The first column settles most batches.
+            fits = pc.match_substring_regex(column.fill_null(""), f"^\ufeff? *{pattern} *$")
+            if not pc.any(is_filler := pc.and_(is_filler, fits)).as_py():  # The first column settles most.
                 break
         else:
             skipped[why] += pc.sum(is_filler).as_py()

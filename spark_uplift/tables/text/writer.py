@@ -54,12 +54,10 @@ def output_dialect(
     return replace(
         dialect,
         bom=like.bom and "encoding" not in given,
-        line_end=given.get("linesep", like.line_end).replace("\\r", "\r").replace("\\n", "\n"),
         spaced=like.spaced and "sep" not in given,
         quote_all=given.get("quoteall", str(like.quote_all)).lower() == "true",
         decimal=decimal,
         null=given.get("nullvalue", ""),
-        header=given.get("header", "true").lower() == "true",
     )
 
 
