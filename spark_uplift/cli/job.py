@@ -16,7 +16,7 @@ from spark_uplift.models.storage import model_output
 from spark_uplift.settings import column_roles
 from spark_uplift.tables.frames import as_table
 from spark_uplift.tables.stores import catalog, jdbc, paths, table_files
-from spark_uplift.tables.stores.conditions import left_to_spark, where
+from spark_uplift.tables.stores.conditions import columns_of, left_to_spark, where
 from spark_uplift.tables.stores.dataframes import Rows, dataframe_of
 from spark_uplift.tables.stores.filesystems import LocalFiles, local_path, locate
 from spark_uplift.tables.stores.places import relation
@@ -75,7 +75,10 @@ class Job:
         location, condition = location_of(self.args, "input"), self.args.where
         if location.is_path:
             keep_text = copies and any(output.keeps_text for output in self._outputs)
-            self._opened = paths.read(self.spark, location, self.roles() | dict(roles or {}), keep_text)
+            compared = dict.fromkeys(columns_of(condition) if condition else (), "label")
+            self._opened = paths.read(
+                self.spark, location, compared | self.roles() | dict(roles or {}), keep_text
+            )
             table: Any = self._opened.table
             if table.remote and self._opened.texts:
                 table = as_table(table.df.selectExpr("*", f"monotonically_increasing_id() AS {_POSITION}"))

@@ -62,6 +62,14 @@ def left_to_spark(condition: str) -> str | None:
         ) from None
 
 
+def columns_of(condition: str) -> list[str]:
+    """None where only Spark can parse it."""
+    try:
+        return [column.parts[0].name for column in _parsed(condition).find_all(exp.Column)]
+    except sqlglot.errors.SqlglotError:
+        return []
+
+
 def _translated(condition: str, names: list[str]) -> tuple[Any, dict[str, str]]:
     """The condition on the columns c0, c1 and so on, and the table's name for each."""
     tree, aliases = exp.Paren(this=_parsed(condition)), dict[str, str]()
