@@ -116,7 +116,8 @@ def test_layouts(read, content, roles, names, n_rows):
         (CLEAN.encode("cp1252"), {"encoding": "UTF-8"}, "not UTF-8 text.*encoding="),
         ("a,b\n1,2\n".encode("utf-16-le"), {}, "encoding=UTF-16"),
         (CLEAN, {"encodng": "UTF-16"}, "Did you mean 'encoding'"),
-        (CLEAN, {"encoding": "klingon"}, "unknown encoding: klingon"),
+        (CLEAN, {"encoding": "klingon"}, "'klingon' is not an encoding"),
+        (CLEAN, {"dateFormat": "d/M[/yyyy"}, "bracket with no partner"),
         ('a,b\n1,"x \\"y\\" z"\n', {}, "escape="),
     ],
 )
@@ -179,6 +180,11 @@ def test_a_totals_row_is_named_and_is_no_customer(read, last):
 def test_totals_in_other_places(read, content):
     with pytest.warns(UserWarning, match="hold totals"):
         assert read(content)["x"].to_pylist() == [2500, 900]
+
+
+def test_a_remark_below_numbered_rows_is_no_customer(read):
+    with pytest.warns(UserWarning, match="only a remark were skipped: 1"):
+        assert rows_of(read("id,x\n1,5\n2,\nSource: CRM,\n")) == [(1, 5), (2, None)]
 
 
 def test_a_customer_called_total_is_kept(read):

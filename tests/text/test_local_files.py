@@ -97,6 +97,17 @@ def test_a_spreadsheet(tmp_path):
         columns(path, sheet="Othr")
 
 
+def test_only_the_text_of_a_spreadsheet_is_in_doubt(tmp_path):
+    book = openpyxl.Workbook()
+    for row in (["text", "number"], ["2.500", 2.551], ["900", 900]):
+        book.active.append(row)
+    book.save(path := tmp_path / "data.xlsx")
+    assert columns(path, {"text": "integer", "number": "integer"}) == {
+        "text": [2500, 900],
+        "number": [2.551, 900],
+    }
+
+
 def test_json_gets_the_types_that_it_cannot_state(saved):
     records = [
         {"n": 1.5, "day": "31/01/2024", "a.b": "7", "at": "2024-01-31T23:30:00-05:00", "m": {"a": 1}},

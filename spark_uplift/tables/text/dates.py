@@ -44,6 +44,8 @@ def regex_of(pattern: str) -> str:
             )
         return known.get(letter) or rf"\Q{text.strip(chr(39))}\E"
 
+    if pattern.count("[") != pattern.count("]"):
+        raise InputError(f"The pattern {pattern!r} has a bracket with no partner.")
     return re.sub(r"'.*?'|([a-zA-Z])\1*|.", part, pattern)
 
 

@@ -49,16 +49,18 @@ class Dialect:
         if max(len(quote), len(escape)) > 1:
             raise InputError("The settings quote and escape must each be one character, or empty.")
         try:
-            encoding = codecs.lookup(options.get("encoding", self.encoding)).name.removesuffix("-sig")
-        except LookupError as error:
-            raise InputError(f"There is an {error}. Name one such as UTF-8 or windows-1252.") from None
+            "a".encode(encoding := options.get("encoding", self.encoding))
+        except LookupError:
+            raise InputError(
+                f"{encoding!r} is not an encoding. Name one such as UTF-8 or windows-1252."
+            ) from None
         return replace(
             self,
             sep=options.get("sep", "").replace("\\t", "\t") or self.sep,
             quote=quote,
             escape="" if escape == quote else escape,
             comment=options.get("comment", ""),
-            encoding=encoding,
+            encoding=codecs.lookup(encoding).name.removesuffix("-sig"),
             line_end=options.get("linesep", "").replace("\\r", "\r").replace("\\n", "\n") or self.line_end,
             header=options.get("header", "true").lower() == "true",
         )
@@ -111,7 +113,7 @@ def find_encodings(samples: Samples) -> dict[str, str]:
         even = (sample + b"\n")[: (len(sample) + 1) // 2 * 2]  # As UTF-16 must be.
         matches = from_bytes(even, cp_isolation=_ENCODINGS, threshold=9)
         fitting = [name for match in matches for name in match.could_be_from_charset]
-        encodings[file] = min(fitting, key=_ENCODINGS.index, default="utf_8")
+        encodings[file] = min(fitting, key=_ENCODINGS.index, default="utf_8").replace("_", "-")
     if guessed := [file for file, encoding in encodings.items() if encoding == "cp1252"]:
         warnings.warn(
             f"{guessed[0]} is not UTF-8, and was read as windows-1252. If it is not in a Western European "

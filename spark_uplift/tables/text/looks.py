@@ -13,13 +13,13 @@ from spark_uplift.tables.text.dates import CLEAR, DAY_FIRST, MONTH_FIRST, TIME_L
 _MOST_EXAMPLES = 100
 _EXPONENT, _GAP = r"(?:[eE][+-]?\d+)?", "[ '\u2019]"
 _LONG = r"[1-9]\d{0,17}|[1-8]\d{18}|9[01]\d{17}"  # Each fits 64 bits.
-_CURRENCIES = (
+CURRENCIES = (
     "USD EUR GBP JPY CNY RMB CHF CAD AUD NZD SEK NOK DKK ISK PLN CZK HUF RON BGN RUB UAH TRY INR BRL MXN ARS CLP COP "
     "ZAR NGN KES EGP AED SAR ILS KRW HKD SGD TWD THB IDR MYR PHP VND kr Kr kn zł Kč Ft lei Fr Rs Rp 円 元"
 )
-_MONEY = rf"[A-Z]{{0,3}}\p{{Sc}}|(?:{_CURRENCIES.replace(' ', '|')})\.?"
+_MONEY = rf"[A-Z]{{0,3}}\p{{Sc}}|(?:{CURRENCIES.replace(' ', '|')})\.?"
 _WITH_UNIT = (
-    rf"^([+-]?)({_MONEY})? ?([+-]?[\d.,]*\d(?:{_GAP}\d[\d.,]*)*) ?({_MONEY}|%|kg|km|cm|mm|lbs?|min)?$"
+    rf"^([+-]?)({_MONEY})? ?([+-]?[\d.,]*\d(?:{_GAP}\d[\d.,]*)*)(?: ?({_MONEY}|%|kg|[kcm]m)| (\pL+))?$"
 )
 _WIDE = dict(zip("\u2212\xa0\u202f\u2009", "-   ", strict=True)) | {
     chr(0xFEE0 + ord(c)): c for c in "0123456789.,+-"
@@ -131,7 +131,7 @@ def numerals(cells: pa.Array, options: Mapping[str, str]) -> tuple[pa.Array, pa.
         cells = pc.replace_substring_regex(cells, rf"\Q{thousands}\E(\d{{3}})", r" \1")
     cells = pc.replace_substring_regex(cells, r"^\((.*\d.*)\)$|^(.*\d)-$", r"-\1\2")  # As accountants write.
     has_number = pc.match_substring_regex(cells, _WITH_UNIT)
-    units = pc.if_else(has_number, pc.replace_substring_regex(cells, _WITH_UNIT, r"\2\4"), "")
+    units = pc.if_else(has_number, pc.replace_substring_regex(cells, _WITH_UNIT, r"\2\4\5"), "")
     return pc.replace_substring_regex(cells, _WITH_UNIT, r"\1\3"), units
 
 

@@ -18,6 +18,7 @@ from spark_uplift.tables.text.dates import CLEAR, DAY_FIRST, MONTH_FIRST, TIME_L
 from spark_uplift.tables.text.dialect import Dialect
 from spark_uplift.tables.text.looks import (
     ASIDES,
+    CURRENCIES,
     NUMBER_LOOKS,
     Survey,
     date_patterns,
@@ -202,7 +203,11 @@ class _Column:
         return Reading(pa.string(), self.options, absent, trims=bool(self.role) and "false" not in spaces)
 
     def _feature(self, seen: set[str]) -> Reading:
-        if "zero-padded" in seen and seen <= _NUMBERS - _MARKS:
+        units, is_few = self._examples({"unit"}), len(self._examples(seen)) <= 20 and not seen & _MARKS
+        has_words = any(unit.isalpha() and unit not in CURRENCIES.split() for unit in units)
+        if has_words and is_few and not self._has_one_unit(seen):
+            pass  # Levels such as "1 year" and "2 years".
+        elif "zero-padded" in seen and seen <= _NUMBERS - _MARKS:
             self._note("has leading zeros, so its values are categories, not numbers.")
         elif seen <= _NUMBERS or seen <= _TIMES:
             return self._numbers(seen) if seen <= _NUMBERS else self._times(seen)
@@ -218,7 +223,7 @@ class _Column:
 
     def _numbers(self, seen: set[str]) -> Reading:
         if units := sorted(self._examples({"unit"})):
-            if units[1:] or self._n_cells({"unit"}) < self._n_cells(seen):
+            if not self._has_one_unit(seen):
                 others = f"in {units[1]!r}" if units[1:] else "with no unit"
                 raise self._error(
                     f"has numbers in {units[0]!r} and numbers {others}. Give them all one unit."
@@ -245,7 +250,8 @@ class _Column:
             are_thousands |= any(f"{mark}000" not in value for value in marked)
         if len(doubtful) == 1 and are_thousands:
             return "." if mark == "," else ","
-        if doubtful == {"1.234"} and self.points_are_usual and (self.role == "number" or not whole):
+        is_usual = self.points_are_usual and "unit" not in self.survey  # Few prices have three decimals.
+        if doubtful == {"1.234"} and is_usual and (self.role == "number" or not whole):
             return "."
         raise self._error(
             f"has values such as {example!r}, which may mean {example.replace(mark, '')} or "
@@ -272,6 +278,9 @@ class _Column:
         kind = pa.timestamp("us", "UTC" if seen & {"UTC time", "offset time"} else None)
         kind = pa.date32() if seen <= {"date"} and self.role != "timestamp" else kind
         return replace(self._as(kind), order=MONTH_FIRST if "month first" in orders else DAY_FIRST)
+
+    def _has_one_unit(self, seen: set[str]) -> bool:
+        return len(self._examples({"unit"})) == 1 and self._n_cells({"unit"}) == self._n_cells(seen)
 
     def _n_cells(self, looks: set[str]) -> int:
         return sum(self.survey[look].n_cells for look in looks & self.survey.keys())

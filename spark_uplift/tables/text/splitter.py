@@ -96,7 +96,8 @@ def _by_arrow(text: str, layout: Layout) -> pa.Table | None:
     dialect, data = layout.dialect, (text + "\n").encode()
     q, ends = re.escape(dialect.quote), re.escape(dialect.sep) + r"\r\n"
     if (
-        len(dialect.sep.encode()) > 1
+        len(dialect.sep) > 1
+        or not (dialect.sep + dialect.quote).isascii()
         or dialect.spaced
         or any(c in text for c in dialect.escape + dialect.comment)
     ):
@@ -151,8 +152,9 @@ def _without_fillers(cells: pa.Table, layout: Layout, skipped: Counter[str]) -> 
     fillers = {"have no value in any column": ["-*"] * cells.num_columns}
     if len(layout.heading) > 1:
         fillers["repeat the header"] = [rf"\Q{heading}\E" for heading in layout.heading]
-    if layout.is_numbered and layout.may_have_totals:  # Among numbers, the word is nobody's name.
+    if layout.is_numbered and layout.may_have_totals and len(layout.names) > 1:  # Here no word is a name.
         fillers[_TOTALS_NOTE.format("Total")] = [f"{_TOTAL}(?: .*)?"]
+        fillers["hold only a remark"] = [r"\pL.* .*", *[""] * (cells.num_columns - 1)]
     for why, patterns in fillers.items():
         is_filler = pa.scalar(True)
         for column, pattern in zip(cells.columns, patterns, strict=False):
