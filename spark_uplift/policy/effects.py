@@ -41,8 +41,8 @@ def model_facts(table: Table, score_col: ScoreColumns) -> dict[str, Any]:
 
 
 def is_map(table: Table, name: str) -> bool:
-    """A map that was saved in a CSV file or a database comes back as text."""
-    return table.has(name) and table.field(name).kind in ("map", "string")
+    """A map that was saved in a CSV file or a database comes back as text. With no rows, pandas has no type for it."""
+    return table.has(name) and table.field(name).kind in ("map", "string", "null")
 
 
 def uses_arm_uplift(table: Table, score_col: ScoreColumns) -> bool:

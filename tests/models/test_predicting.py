@@ -88,7 +88,7 @@ def test_a_tree_s_scores_are_its_segments():
     [
         (FRAME.drop(columns="x2"), "no column 'x2'"),
         (FRAME.astype({"x2": str}), "'x2' holds string values"),
-        (FRAME.head(2).assign(x3=["a", 1]), "'x3' mixes kinds"),
+        (FRAME.head(2).assign(x3=["a", 1]), "'x3' holds mixed kinds of values"),
     ],
 )
 def test_a_frame_that_does_not_fit_is_refused(frame, message):

@@ -129,7 +129,7 @@ def test_copies_of_a_row_fill_a_budget_exactly():
 
 
 def test_a_source_is_streamed_and_never_held():
-    batch, peak = pa.record_batch({"x": np.arange(50_000) % 9.0}), []
+    batch, peak = pa.record_batch([np.arange(50_000) % 9.0], ["x"]), []
 
     def read(names):
         for number in range(60):
@@ -182,7 +182,7 @@ model.save("model"); model.write().overwrite().save("model")
 scored = UpliftTreeModel.load("model").transform(test)
 assert scored.equals(load("model").transform(test)) and "uplift_lower" in scored.column_names
 result = evaluate(scored, cost=0.05); result.to_html("report.html")
-assert result.beats_random and UpliftEvaluator().evaluate(scored) == result.qini
+assert result.beats_random and UpliftEvaluator().evaluate(scored) == evaluate(scored).qini
 print(sum(action != "0" for action in allocate(scored, 0.05, budget=10)["action"].to_pylist()))
 """
     environment = {"PATH": "", "PYTHONPATH": ":".join(sys.path)}

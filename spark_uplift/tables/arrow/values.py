@@ -64,7 +64,7 @@ def _entry(values: pa.Array, key: str) -> pa.Array:
     # JSON text, whose writers differ in whether they escape what is not ASCII.
     spellings = "|".join(rf"\Q{json.dumps(key, ensure_ascii=escaped)}\E" for escaped in (True, False))
     pattern = rf"[{{,]\s*(?:{spellings})\s*:\s*(?P<number>-?\d+(?:\.\d+)?(?:[eE][-+]?\d+)?)\s*[,}}]"
-    return pc.extract_regex(_plain(values), pattern).flatten()[0].cast(pa.float64())
+    return pc.extract_regex(_plain(values).cast(pa.string()), pattern).flatten()[0].cast(pa.float64())
 
 
 def keys_of(value: Any) -> list[str]:
