@@ -13,7 +13,7 @@ from spark_uplift.datasets.criteo import criteo_like
 from spark_uplift.datasets.criteo_file import read_criteo
 from spark_uplift.datasets.cts_design import cts
 from spark_uplift.datasets.logistic_design import logistic
-from spark_uplift.datasets.tables import IN_PROCESS
+from spark_uplift.datasets.tables import STREAMED
 from spark_uplift.datasets.two_arm_designs import athey_imbens, nie_wager
 from spark_uplift.errors import InputError, suggestion
 
@@ -27,6 +27,8 @@ __all__ = [
     "nie_wager",
     "read_criteo",
 ]
+
+_MOST_LOCAL_CELLS = 500_000_000
 
 # Each is called as generator(spark, n, **options); its signature lists the options and their defaults.
 GENERATORS: dict[str, Callable[..., Any]] = {
@@ -46,4 +48,10 @@ def local(name: str, n: int, **options: Any) -> pd.DataFrame:
     for option in options:
         if option not in known:
             raise InputError(f"{name} has no option {option!r}. {suggestion(option, known)}")
-    return GENERATORS[name](IN_PROCESS, n, **options)
+    table = GENERATORS[name](STREAMED, n, **options)
+    if n * len(table.names) > _MOST_LOCAL_CELLS:
+        raise InputError(
+            f"{n:,} rows of {len(table.names)} columns exceed the {_MOST_LOCAL_CELLS:,} cells of a local table. "
+            "Lower n, or generate the table in Spark."
+        )
+    return table.to_native().to_pandas()

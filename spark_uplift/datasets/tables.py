@@ -1,4 +1,4 @@
-"""Turn a recipe for rows into a lazy Spark DataFrame, or into a pandas frame in this process."""
+"""Turn a recipe for rows into a lazy Spark DataFrame, or into a Table in this process."""
 
 from __future__ import annotations
 
@@ -7,12 +7,13 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import pandas as pd
 import pyarrow as pa
 
 from spark_uplift.datasets.draws import Draws
 from spark_uplift.errors import InputError
+from spark_uplift.numerics.threads import in_parallel
 from spark_uplift.settings import checked_value
+from spark_uplift.tables.arrow.table import ArrowTable
 
 if TYPE_CHECKING:
     from pyspark.sql import SparkSession
@@ -22,13 +23,11 @@ Columns = dict[str, np.ndarray]
 # whose rounding changes with the size of the batch.
 Recipe = Callable[[Draws], Columns]
 
-# Passed in place of a session, it asks for a pandas frame.
-IN_PROCESS: Any = object()
-STREAMED: Any = object()  # This asks for a Table in this process, whose rows are made as they are read.
+# Passed in place of a session, it asks for a Table in this process, whose rows are made as they are read.
+STREAMED: Any = object()
 
 _PARTITION_ROWS = 1_000_000
 MAX_ROWS = 10**13
-MAX_LOCAL_CELLS = 500_000_000
 _ROWS_PER_BATCH = 16_384  # A batch's temporaries stay in the CPU's cache.
 _SQL_TYPES = {"int32": "int", "int64": "bigint", "float64": "double"}
 
@@ -73,24 +72,7 @@ def _batches(recipe: Recipe, seed: int, id_batches: Iterator[pa.RecordBatch]) ->
         yield pa.RecordBatch.from_pydict(_rows(recipe, seed, batch.column(0).to_numpy()))
 
 
-def _pandas_table(recipe: Recipe, seed: int, n: int, empty: Columns) -> pd.DataFrame:
-    if n * len(empty) > MAX_LOCAL_CELLS:
-        raise InputError(
-            f"{n:,} rows of {len(empty)} columns exceed the {MAX_LOCAL_CELLS:,} cells of a local table. "
-            "Lower n, or generate the table in Spark."
-        )
-    table = {name: np.empty(n, column.dtype) for name, column in empty.items()}
-    for start in range(0, n, _ROWS_PER_BATCH):
-        stop = min(start + _ROWS_PER_BATCH, n)
-        for name, column in _rows(recipe, seed, np.arange(start, stop, dtype=np.int64)).items():
-            table[name][start:stop] = column
-    return pd.DataFrame(table)
-
-
-def _streamed_table(recipe: Recipe, seed: int, n: int, empty: Columns) -> Any:
-    from spark_uplift.numerics.threads import in_parallel
-    from spark_uplift.tables.arrow.table import ArrowTable
-
+def _streamed_table(recipe: Recipe, seed: int, n: int, empty: Columns) -> ArrowTable:
     def batch(names: list[str], start: int) -> pa.RecordBatch:
         rows = _rows(recipe, seed, np.arange(start, min(start + _ROWS_PER_BATCH, n), dtype=np.int64))
         return pa.RecordBatch.from_pydict({name: rows[name] for name in names})
@@ -102,7 +84,7 @@ def _streamed_table(recipe: Recipe, seed: int, n: int, empty: Columns) -> Any:
 
 def generate(spark: SparkSession, n: int, recipe: Recipe, seed: int, partitions: int | None) -> Any:
     """The rows with ids 0 to n - 1."""
-    if spark is not IN_PROCESS and spark is not STREAMED and not hasattr(spark, "range"):
+    if spark is not STREAMED and not hasattr(spark, "range"):
         raise InputError(
             f"The first argument must be a SparkSession, not {type(spark).__name__}. "
             "For a pandas frame, call spark_uplift.datasets.local(name, n)."
@@ -111,8 +93,6 @@ def generate(spark: SparkSession, n: int, recipe: Recipe, seed: int, partitions:
     if partitions is not None:
         partitions = whole("partitions", partitions, 1, 1_000_000)
     empty = _rows(recipe, seed, np.arange(0, dtype=np.int64))
-    if spark is IN_PROCESS:
-        return _pandas_table(recipe, seed, n, empty)
     if spark is STREAMED:
         return _streamed_table(recipe, seed, n, empty)
     schema = ", ".join(f"{name} {_SQL_TYPES[column.dtype.name]}" for name, column in empty.items())
