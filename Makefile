@@ -28,9 +28,9 @@ test-deployment: java $(VENV)/installed-test
 test-connect: java $(CONNECT)/ready
 	PATH="$(CONNECT)/bin:$$PATH" SPARK_UPLIFT_TEST_CONNECT=1 pytest -m spark $(ARGS)
 
-# The same tests on the oldest versions. Two versions of numba would keep replacing each other's cache.
+# On the oldest versions, all but the tests that start a JVM of their own. Two versions of numba would keep replacing each other's cache.
 test-floor: java $(FLOOR)/ready
-	PATH="$(FLOOR)/bin:$$PATH" NUMBA_CACHE_DIR="$(FLOOR)/kernels" pytest -m spark $(ARGS)
+	PATH="$(FLOOR)/bin:$$PATH" NUMBA_CACHE_DIR="$(FLOOR)/kernels" pytest -m "spark or not deployment" $(ARGS)
 
 # Installs in clean environments, and models passed between the oldest Spark and the newest.
 test-install: java $(VENV)/installed-test $(FLOOR)/ready
