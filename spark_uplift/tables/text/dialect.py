@@ -82,7 +82,7 @@ class Dialect:
                 continue
             first, rest = standard(line), map(standard, chain(lines, more))
             if quote and sep != " " and (f" {quote}" in first or f"{quote} " in first):
-                first = re.sub(rf"(?<![^{s}]) *({q}(?:[^{q}]|{q}{q})*+{q}?) *", r"\1", first)
+                first = re.sub(rf"(?<![^{s}]) *({q}(?:[^{q}]|{q}{q})*{q}?) *", r"\1", first)
             try:
                 cells = next(csv.reader(chain([first], rest), strict=strict, **marks))  # type: ignore[arg-type]
             except csv.Error:
@@ -110,8 +110,8 @@ def find_encodings(samples: Samples) -> dict[str, str]:
     for file, sample in filter(lambda pair: pair[1], samples):
         from charset_normalizer import from_bytes
 
-        even = (sample + b"\n")[: (len(sample) + 1) // 2 * 2]  # As UTF-16 must be.
-        matches = from_bytes(even, cp_isolation=_ENCODINGS, threshold=9)
+        # UTF-16 and UTF-32 come in whole units, and a tiny sample draws a warning.
+        matches = from_bytes(sample + bytes(32 + -len(sample) % 4), cp_isolation=_ENCODINGS, threshold=9)
         fitting = [name for match in matches for name in match.could_be_from_charset]
         encodings[file] = min(fitting, key=_ENCODINGS.index, default="utf_8").replace("_", "-")
     if guessed := [file for file, encoding in encodings.items() if encoding == "cp1252"]:

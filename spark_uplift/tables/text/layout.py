@@ -67,7 +67,7 @@ def find_layout(
         dialect,
         line_end=base.line_end if "linesep" in options else top[len(top.rstrip("\r\n")) :] or "\n",
         spaced=0 < len(names) - 1 <= top.count(dialect.sep + " ") == top.count(dialect.sep),
-        quote_all=all(re.fullmatch(r'(?:"[^"]*+"?[,;\t|]?)++\s*', line) for line in (top, first)),
+        quote_all=all(re.fullmatch(r'(?:"[^"]*"[,;\t|]?)+(?:"[^"]*)?\s*', line) for line in (top, first)),
         from_tsv=dialect.sep == "\t" and ".csv" not in name.lower(),
         unnamed=tuple(c for c in names if heading and re.fullmatch(r"_c\d+", c) and c not in heading),
     )

@@ -144,7 +144,7 @@ def survey(cells: pa.Array, options: Mapping[str, str]) -> Survey:
     for look, regex in _USUAL.items() if not patterns else ():
         if len(cells) and _fit(cells[:100], regex).any():
             fits = _fit(cells, regex)
-            usual, cells = cells.filter(fits), cells.filter(~fits)
+            usual, cells = cells.filter(pa.array(fits)), cells.filter(pa.array(~fits))
             found[look] = Seen(len(usual), frozenset(usual[:5000].unique()[:_MOST_EXAMPLES].to_pylist()))
     if not len(cells):
         return found
