@@ -9,7 +9,7 @@ from typing import Any
 
 from spark_uplift.cli.locations import location_of, refuse_overlap
 from spark_uplift.cli.session import session_for
-from spark_uplift.errors import CARRIED, InputError
+from spark_uplift.errors import CARRIED, InputError, listing
 from spark_uplift.models.archive import read_model
 from spark_uplift.models.base import Model
 from spark_uplift.models.storage import model_output
@@ -76,9 +76,8 @@ class Job:
         if location.is_path:
             keep_text = copies and any(output.keeps_text for output in self._outputs)
             compared = dict.fromkeys(columns_of(condition) if condition else (), "label")
-            self._opened = paths.read(
-                self.spark, location, compared | self.roles() | dict(roles or {}), keep_text
-            )
+            roles = {**compared, **self.roles(), **(roles or {})}
+            self._opened = paths.read(self.spark, location, roles, keep_text)
             table: Any = self._opened.table
             if table.remote and self._opened.texts:
                 table = as_table(table.df.selectExpr("*", f"monotonically_increasing_id() AS {_POSITION}"))
@@ -139,6 +138,7 @@ def _need_of_spark(args: Namespace, outputs: Sequence[str], saves_model: bool) -
         is_here = paths.is_read_here if option == "input" else table_files.is_written_here
         is_table = option != "model" and not (saves_model and option in outputs)
         if local_path(location.name) is None or (is_table and not is_here(location)):
-            return f"the {location.side} {location.name}" + " with its settings" * bool(location.options)
+            settings = f" with the settings {listing(location.options)}" if location.options else ""
+            return f"the {location.side} {location.name}{settings}"
     part = getattr(args, "where", None) and left_to_spark(args.where)
     return f"{part} in --where" if part else None

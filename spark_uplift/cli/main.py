@@ -133,7 +133,7 @@ def _begin_summary(command: str, args: Namespace) -> None:
         except InputError:
             args.summary = None
             raise
-        if file and os.path.isfile(file.place):
+        if file and file.exists() and not file.is_stream:
             try:
                 _write_summary(args.summary, {"command": command, "status": "running", "exit_code": None})
             except OSError:

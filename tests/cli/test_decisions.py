@@ -56,6 +56,7 @@ def test_split_puts_every_row_on_one_side_and_spares_the_input(engine, cli, tria
     words = ["split", "--input", trial, "--test-fraction", 0.25, "--overwrite", "--output", train]
     assert "is the input" in cli(*words, "--test-output", trial).err
     assert "two separate" in cli(*words, "--test-output", train).err
+    assert "Did you mean 'postage'" in cli(*words, "--test-output", test, "--feature-cols", "postge").err
     assert not train.exists()
     assert cli(*words, "--test-output", test).code == 0
     both = pd.concat([pd.read_csv(train), pd.read_csv(test)]).sort_values("id", ignore_index=True)

@@ -60,7 +60,7 @@ def test_spark_is_started_when_asked_unless_the_engine_is_local(reason, words, w
         (["--input", "jdbc:x://127.0.0.1/db"], "the input jdbc:"),
         (["--input", "viewfs://mount/rows"], "the input viewfs:"),
         (["--input-format", "delta"], "the input"),
-        (["--input-options", "pathGlobFilter=*.pq"], "with its settings"),
+        (["--input-options", "pathGlobFilter=*.pq"], "with the settings 'pathglobfilter'"),
         (["--output", "viewfs://mount/model"], "the output viewfs:"),
         (["--where", "xxhash64(id) > 0"], "XXHASH64(id) in --where"),
     ],

@@ -117,6 +117,12 @@ def test_split_copies_text_to_csv_and_values_to_parquet(cli, tmp_path):
     assert lines == [f"{i},1.10" for i in range(50) if i not in set(held_out.id)]
 
 
+def test_a_name_with_a_time_in_it_is_no_url(score, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert score("run-10:30.csv").code == 0
+    assert "Wrote 600 " in score("run-10:45.csv", "--keep-cols", "id", source="run-10:30.csv").out
+
+
 def test_one_file_holds_every_row_whatever_sparks_limit(spark, score, tmp_path):
     assert score(tmp_path / "out.csv", "--output-options", "maxRecordsPerFile=2").code == 0
     assert len(pd.read_csv(tmp_path / "out.csv")) == 600

@@ -184,6 +184,16 @@ def test_an_input_that_spark_reads_in_part_is_not_replaced(score, monkeypatch, n
     assert run.code == 2 and "would lack some of its rows" in run.err
 
 
+def test_standard_output_is_added_to_and_never_replaced(cli, score, mail, tmp_path):
+    with (tmp_path / "job.log").open("w") as log:
+        print("Earlier lines", file=log, flush=True)
+        assert cli("show", mail.model, "--summary", f"/dev/fd/{log.fileno()}").code == 0
+        for name in ("-", f"/dev/fd/{log.fileno()}"):
+            assert "pipe or a device" in score(name, "--overwrite").err
+    earlier, _, summary = (tmp_path / "job.log").read_text().partition("\n")
+    assert (earlier, json.loads(summary)["status"]) == ("Earlier lines", "ok")
+
+
 def test_the_input_is_known_through_hadoops_mount_table(spark, score, mounted, tmp_path, files):
     assert score(tmp_path / "rows").code == 0
     before, here, there = files(), f"file:{tmp_path}/rows", f"{mounted}/rows"

@@ -24,6 +24,8 @@ OPTIONS = [
 def run(args: Namespace) -> dict[str, Any]:
     job = Job(args, "output", "test_output")
     rows = job.read()
+    for name in [*(args.feature_cols or ()), *(args.categorical_cols or ())]:
+        rows.field(name)  # Refuses a misspelt one.
     n_train, n_test = job.write(*train_test_split(rows, args.test_fraction, args.id_col, args.seed))
     print(f"Wrote {n_train:,} rows to {args.output}, and {n_test:,} held-out rows to {args.test_output}.")
     if texts := [name for name in own_names(rows) if rows.field(name).kind == "string"]:

@@ -26,7 +26,6 @@ class Document(PathOutput):
             raise InputError(f"{name} must name a file on this machine.")
         super().__init__(name, LocalFiles(), os.path.realpath(path))
         self._kind = kind
-        self._stream = path if path.exists() and not path.is_file() else None
 
     def obstacle(self) -> str | None:
         head = self.files.head(self.place, 1000)
@@ -35,14 +34,15 @@ class Document(PathOutput):
         return None
 
     def check(self, overwrite: bool) -> None:
-        if not self._stream:
+        if not self.is_stream:
             super().check(overwrite)
 
     def fill(self, content: str) -> None:
         Path(self.new).write_text(content, encoding="utf-8")
 
     def write(self, text: str, overwrite: bool = True) -> None:
-        if self._stream:  # A pipe or a device is written to, never replaced.
-            self._stream.write_text(text, encoding="utf-8")
+        if self.is_stream:  # A pipe or a device is written to, never replaced.
+            with open(self.name, "a", encoding="utf-8") as stream:
+                stream.write(text)
         else:
             replace({self: text}, overwrite)

@@ -29,6 +29,10 @@ class PathOutput(Swapped):
         self.draft = f"{files.draft_parent(place).rstrip('/')}/.spark-uplift.{mark}.tmp"
         super().__init__(name, files, place, f"{self.draft}/new-{mark}", f"{self.draft}/old-{mark}")
         self.is_local = isinstance(files, LocalFiles)
+        is_special = (
+            self.is_local and os.path.exists(place) and not (os.path.isfile(place) or os.path.isdir(place))
+        )
+        self.is_stream = is_special or name.startswith(("/dev/std", "/dev/fd/"))  # They may lead to a log.
 
     def contents(self) -> Iterator[str]:
         """The files in the folder that are anyone's work."""
@@ -39,7 +43,7 @@ class PathOutput(Swapped):
             folder, path = Path(self.draft).parent, Path(self.place)
             if Path.cwd().is_relative_to(path):
                 raise InputError(f"{self.name} holds the current folder. Name another, such as out/result.")
-            if path.exists() and not (path.is_file() or path.is_dir()):
+            if self.is_stream or self.name == "-":
                 raise InputError(f"{self.name} is a pipe or a device. Name a file or a folder.")
             if not folder.is_dir() or not os.access(folder, os.W_OK):
                 raise InputError(f"{self.name} cannot be written: {folder} is not a writable folder.")

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
-from urllib.parse import unquote, urlsplit
+from urllib.parse import unquote
 
 _RACED = "Another writer replaced {} at the same time"
 
@@ -17,7 +17,7 @@ def local_path(name: str) -> Path | None:
     """The path on this machine, or None for a URL, a table or a database."""
     if name.startswith("file:"):
         return Path("/" + name.removeprefix("file:").lstrip("/"))
-    return None if len(urlsplit(name).scheme) > 1 else Path(name)
+    return None if re.match(r"table:|jdbc:|[A-Za-z][\w+.-]+:/", name) else Path(name)
 
 
 def has_jvm(spark: Any) -> bool:
@@ -153,6 +153,7 @@ def locate(name: str, spark: Any = None) -> tuple[Files | None, str]:
     if spark and re.match("(dbfs:)?/Volumes/", name) and "DATABRICKS_RUNTIME_VERSION" in os.environ:
         return None, name  # Unity Catalog gives its credentials to Spark's readers and writers.
     if has_jvm(spark):
+        name = re.sub(r"^(?!file:)(?=[^/]*:[^/])", "./", name)  # Hadoop would take 10:30.csv for a URL.
         files = HadoopFiles(spark, name)
         if local_path(name := files.url(name)) is None:
             return files, name
