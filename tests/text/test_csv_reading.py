@@ -174,7 +174,7 @@ def test_a_totals_row_is_named_and_is_no_customer(read, last):
     "content",
     [
         "id,x\nTotal (2 rows),3400\n1,2500\nSubtotal,2500\n2,900\n",
-        "id,x\nann,2500\nbob,900\nTotal,3400\nAverage,1700\n",
+        "id,x\n1,2500\n2,900\nTotal,3400\nAverage,1700\n",
     ],
 )
 def test_totals_in_other_places(read, content):
@@ -189,6 +189,7 @@ def test_a_remark_below_numbered_rows_is_no_customer(read):
 
 def test_a_customer_called_total_is_kept(read):
     assert len(read("firm,x,city\nShell,1,London\nTotal,2,Paris\n")) == 2
+    assert len(read("rating,x\nGood,1\nAverage,2\n")) == 2
     assert len(read("firm,x\nTotal,1\nShell,2\n")) == 2
     assert len(read("plan,x\nTotal,1\nBasic,2\nTotal,3\n")) == 3
 

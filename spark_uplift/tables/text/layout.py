@@ -71,7 +71,7 @@ def find_layout(
         from_tsv=dialect.sep == "\t" and ".csv" not in name.lower(),
         unnamed=tuple(c for c in names if heading and re.fullmatch(r"_c\d+", c) and c not in heading),
     )
-    is_numbered = sum(row[0].isdigit() for row in body) >= len(body) / 2
+    is_numbered = sum(row[0].isdigit() for row in body) >= max(len(body) / 2, 1)
     return Layout(dialect, options, encodings, names, heading, n_above, is_numbered)
 
 

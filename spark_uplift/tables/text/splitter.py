@@ -20,7 +20,7 @@ from spark_uplift.tables.text.formulas import unguarded
 from spark_uplift.tables.text.layout import Layout
 
 _TOTAL = (
-    r"(?i:(?:grand |sub)?totals?|total g[eé]n[eé]ral|sum|average|mean|summe|gesamt(?:summe|ergebnis)?|totaal|totale"
+    r"(?i:(?:grand |sub)?totals?|total g[eé]n[eé]ral|sum|summe|gesamt(?:summe|ergebnis)?|totaal|totale"
     r"|somme|suma|summa|итого|合計|合计|总计):?"
 )
 BLOCK_BYTES = 1 << 23
@@ -52,10 +52,9 @@ def split(
             f"{name} is not {encoding} text throughout ({error}). Name its encoding, as in "
             "--input-options encoding=windows-1252."
         ) from None
-    while held and _skips_totals([column[-1].as_py() for column in held.columns], layout, skipped, held[:-1]):
-        held = held[:-1]
     if held:
-        yield batch(held)
+        last, above = [column[-1].as_py() for column in held.columns], held[:-1]
+        yield batch(above if _skips_totals(last, layout, skipped, above) else held)
 
 
 def folder_values(path: str) -> dict[str, str]:
@@ -77,7 +76,12 @@ def _blocks(file: IO[str], layout: Layout, name: str, skipped: Counter[str], top
         if top:
             lines, top = io.StringIO(text.removeprefix("\ufeff"), newline=""), False
             above = list(islice(dialect.rows(lines, file, strict=False), layout.n_above))
-            if text.strip() and layout.heading and [cell.strip() for cell in above[-1][1]] != layout.heading:
+            if (
+                text.strip()
+                and above
+                and layout.heading
+                and [cell.strip() for cell in above[-1][1]] != layout.heading
+            ):
                 raise InputError(f"The input's files do not all have the same header: see {name}.")
             text = lines.read()
         if (cells := _by_arrow(text, layout)) is None:
@@ -95,12 +99,8 @@ def _by_arrow(text: str, layout: Layout) -> pa.Table | None:
     """None for text that Arrow would misread: it lets a quote that is not closed swallow the rows below."""
     dialect, data = layout.dialect, (text + "\n").encode()
     q, ends = re.escape(dialect.quote), re.escape(dialect.sep) + r"\r\n"
-    if (
-        len(dialect.sep) > 1
-        or not (dialect.sep + dialect.quote).isascii()
-        or dialect.spaced
-        or any(c in text for c in dialect.escape + dialect.comment)
-    ):
+    has_plain_marks = len(dialect.sep) == 1 and (dialect.sep + dialect.quote).isascii() and not dialect.spaced
+    if not has_plain_marks or any(mark in text for mark in dialect.escape + dialect.comment):
         return None
     if dialect.quote and dialect.quote in text:
         field = f"{q}(?:[^{q}]|{q}{q})*{q}| *(?:[^ {q}{ends}][^{ends}]*)?"
@@ -138,11 +138,8 @@ def _skips_totals(cells: list[str], layout: Layout, skipped: Counter[str], above
     """Totals are a label such as Total, which no row `above` has, and then only numbers."""
     filled = {i: cell.strip() for i, cell in enumerate(cells) if cell and cell.strip()}
     label, *others = filled.values() or [""]
-    if not (layout.may_have_totals and re.fullmatch(_TOTAL, label) and others):
-        return False
-    if not all(re.search(r"\d|^-+$", cell) for cell in others) or (
-        above and label in above[min(filled)].to_pylist()
-    ):
+    fits = re.fullmatch(_TOTAL, label) and others and all(re.search(r"\d|^-+$", cell) for cell in others)
+    if not (fits and layout.may_have_totals) or (above and label in above[min(filled)].to_pylist()):
         return False
     skipped[_TOTALS_NOTE.format(label)] += 1
     return True
@@ -153,7 +150,7 @@ def _without_fillers(cells: pa.Table, layout: Layout, skipped: Counter[str]) -> 
     if len(layout.heading) > 1:
         fillers["repeat the header"] = [rf"\Q{heading}\E" for heading in layout.heading]
     if layout.is_numbered and layout.may_have_totals and len(layout.names) > 1:  # Here no word is a name.
-        fillers[_TOTALS_NOTE.format("Total")] = [f"{_TOTAL}(?: .*)?"]
+        fillers[_TOTALS_NOTE.format("Total")] = [f"(?:{_TOTAL}|(?i:average|mean))(?: .*)?"]
         fillers["hold only a remark"] = [r"\pL.* .*", *[""] * (cells.num_columns - 1)]
     for why, patterns in fillers.items():
         is_filler = pa.scalar(True)
