@@ -1,6 +1,7 @@
 """The type of a column of text, from its role and the looks of all its cells. No cell becomes null unnoticed."""
 
 import re
+import unicodedata
 import warnings
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
@@ -60,6 +61,7 @@ class Reading:
     options: Mapping[str, str]
     absent: frozenset[str]  # The column's words for a missing value.
     trims: bool = True
+    composes: bool = False  # Whether accents are joined to their letters, so that an arm has one name.
     decimal: str | None = None  # Where the cells have marks.
     exponent: str = ""  # For percentages.
     order: str = DAY_FIRST
@@ -68,7 +70,12 @@ class Reading:
         cells = trimmed(text, self.options)
         cells = without(cells, *self.absent) if self.absent else cells
         if self.type == pa.string():
-            return cells if self.trims else pc.if_else(cells.is_valid(), text, None)
+            cells = cells if self.trims else pc.if_else(cells.is_valid(), text, None)
+            if self.composes:
+                coded = cells.dictionary_encode()
+                names = [unicodedata.normalize("NFC", name) for name in coded.dictionary.to_pylist()]
+                return pa.array(names, pa.string()).take(coded.indices)
+            return cells
         if not (pa.types.is_temporal(self.type) and date_patterns(self.options)):
             plain = self._with_points(cells) if self.decimal == "," else cells
             with suppress(pa.ArrowInvalid, pa.ArrowNotImplementedError):
@@ -199,8 +206,10 @@ class _Column:
 
     def _text(self) -> Reading:
         spaces = {self.options.get(f"ignore{side}whitespace", "").lower() for side in ("leading", "trailing")}
-        absent = self._examples({"missing"} if self.role == "arm" else set())
-        return Reading(pa.string(), self.options, absent, trims=bool(self.role) and "false" not in spaces)
+        trims, is_arm = bool(self.role) and "false" not in spaces, self.role == "arm"
+        return Reading(
+            pa.string(), self.options, self._examples({"missing"} if is_arm else set()), trims, is_arm
+        )
 
     def _feature(self, seen: set[str]) -> Reading:
         units, is_few = self._examples({"unit"}), len(self._examples(seen)) <= 20 and not seen & _MARKS
