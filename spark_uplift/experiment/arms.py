@@ -1,5 +1,6 @@
 """Naming the arms of an experiment and finding its control."""
 
+import unicodedata
 from collections.abc import Iterable
 from typing import Any
 
@@ -14,6 +15,10 @@ def arm_name(value: Any) -> str:
     if isinstance(value, bool):
         return str(value).lower()
     return str(int(value)) if float(value).is_integer() else str(value)
+
+
+def _tidy(name: str) -> str:
+    return " ".join(unicodedata.normalize("NFKC", name).split()).casefold()
 
 
 def order_arms(found: Iterable[Any], control: Any, column: str) -> list[Any]:
@@ -31,18 +36,18 @@ def order_arms(found: Iterable[Any], control: Any, column: str) -> list[Any]:
         raise InputError(
             f"Column {column!r} has only the arm {names[0]!r}. Include control and treated rows."
         )
-    tidy = [" ".join(name.split()).casefold() for name in names]
+    tidy = [_tidy(name) for name in names]
     if "" in tidy:
         raise InputError(f"Column {column!r} is blank in some rows. Name their arm, or filter them out.")
     twins = [name for name, key in zip(names, tidy, strict=True) if tidy.count(key) > 1]
     if twins:
         raise InputError(
-            f"Column {column!r} has arms that differ only in letter case or spaces: {listing(twins)}. "
-            "Spell each arm one way, for example with lower(trim(...))."
+            f"Column {column!r} has arms that differ only in letter case or spaces, or in how a letter is "
+            f"encoded: {listing(twins)}. Spell each arm one way, for example with lower(trim(...))."
         )
     if control is None and tidy not in (["0", "1"], ["false", "true"]):
         raise InputError(f"Set control to one of the arms in column {column!r}: {listing(names)}.")
-    wanted = tidy[0] if control is None else " ".join(arm_name(control).split()).casefold()
+    wanted = tidy[0] if control is None else _tidy(arm_name(control))
     if wanted not in tidy:
         raise InputError(f"control={control!r} is not among the arms in column {column!r}: {listing(names)}.")
     values.insert(0, values.pop(tidy.index(wanted)))

@@ -109,10 +109,11 @@ def test_copied_columns_keep_their_text_and_formulas_stay_text(saved, model):
     ("content", "features", "cause"),
     [
         ("x,treatment,outcome\n2.551,0,1\n900,1,0\n", "x", "may mean 2551 or 2.551"),
+        ("x,treatment,outcome\n1,a,1\n2,\uff41,0\n", "x", "how a letter is encoded"),
         ("x,treatment,outcome\n$5,0,1\n€6,1,0\n", "x", "one unit"),
         (f"{(many := ','.join(f'x{i}' for i in range(5001)))}\nragged\n", many, "limit of 5,000 features"),
     ],
-    ids=["two readings", "two units", "too many features"],
+    ids=["two readings", "two spellings", "two units", "too many features"],
 )
 def test_training_stops_with_the_cause(saved, tmp_path, capsys, content, features, cause):
     assert (
