@@ -92,6 +92,8 @@ def test_a_spreadsheet(tmp_path):
     assert all(
         word in " ".join(str(note.message) for note in notes) for word in ("sheet=", "Report", "Total")
     )
+    with pytest.warns(UserWarning, match="only 'Other' was read"):
+        assert columns(path, {"names": "feature"}) == {"only": [], "names": []}
     assert columns(path, sheet="Other") == {"only": [], "names": []}
     with pytest.raises(InputError, match="Did you mean 'Other'"):
         columns(path, sheet="Othr")
@@ -125,6 +127,8 @@ def test_json_gets_the_types_that_it_cannot_state(saved):
     roles, lines = {"n": "feature", "day": "date"}, "\ufeff" + "\r\n".join(map(json.dumps, records))
     assert columns(saved(gzip.compress(lines.encode()), "data.jsonl.gz"), roles) == expected
     assert columns(saved(json.dumps(records, indent=1), "data.json"), roles, multiLine="true") == expected
+    assert columns(saved(json.dumps(records, indent=1), "data.json"), roles) == expected
+    assert columns(saved(lines.replace("\n", ""), "data.json"), roles) == expected
 
 
 @pytest.mark.parametrize(

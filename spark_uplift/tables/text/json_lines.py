@@ -50,7 +50,12 @@ def read_json_files(
 
 def _blocks(file: str, *, whole: bool) -> Iterator[list[bytes]]:
     with unpacked(file) as stream, io.BufferedReader(stream) as lines:  # type: ignore[type-var]
-        yield from [[lines.read()]] if whole else iter(lambda: lines.readlines(BLOCK_BYTES), [])
+        first = next(filter(bytes.strip, lines), b"")
+        if first and (whole or not first.rstrip().endswith((b"}", b"]"))):  # One value on many lines.
+            yield [first + lines.read()]
+        else:
+            for block in chain([[first]], iter(lambda: lines.readlines(BLOCK_BYTES), [])):
+                yield b"".join(block).splitlines()
 
 
 def _records(file: str, *, whole: bool) -> Iterator[list[dict[str, Any]]]:

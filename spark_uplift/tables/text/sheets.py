@@ -6,6 +6,7 @@ import re
 import warnings
 from collections.abc import Mapping
 from functools import cache
+from itertools import chain
 from typing import Any
 
 from spark_uplift.errors import InputError, suggestion
@@ -18,7 +19,7 @@ _DOUBTFUL = re.compile(r"^\D*[1-9]\d{0,2}[.,]\d{3}\D*$")
 def read_sheets(
     files: list[str], keys: list[str], roles: Roles | None, options: Mapping[str, str], keep_text: bool
 ) -> Opened:
-    rows_of = cache(lambda file: _rows(file, options.get("sheet")))
+    rows_of = cache(lambda file: _rows(file, options.get("sheet"), set(roles or ())))
     given = {**options, "sep": ",", "quote": '"', "escape": "", "encoding": "utf-8"}
     cells = (cell for file in files for row in rows_of(file) for cell in row if isinstance(cell, str))
     # 2.500 is in doubt only where it is text. Beside such text, a number gets a fourth decimal to say so.
@@ -39,15 +40,19 @@ def read_sheets(
     return Opened(opened.table, None, opened.texts)
 
 
-def _rows(file: str, sheet: str | None) -> list[list[Any]]:
+def _rows(file: str, sheet: str | None, wanted: set[str]) -> list[list[Any]]:
     from python_calamine import CalamineError, CalamineWorkbook, SheetVisibleEnum
 
     try:
         with CalamineWorkbook.from_path(file) as book:
             if sheet is None:
                 shown = [one.name for one in book.sheets_metadata if one.visible == SheetVisibleEnum.Visible]
-                sheet, *others = shown or book.sheet_names
-                if others:
+                tops = {
+                    name: book.get_sheet_by_name(name).to_python(nrows=200)
+                    for name in shown or book.sheet_names
+                }
+                sheet = max(tops, key=lambda name: len(wanted.intersection(chain(*tops[name]))))
+                if len(tops) > 1:
                     mend = "For another, add --input-options sheet=NAME."
                     warnings.warn(f"Of the sheets of {file}, only {sheet!r} was read. {mend}", stacklevel=2)
             elif sheet not in book.sheet_names:
