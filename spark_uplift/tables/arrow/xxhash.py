@@ -90,6 +90,13 @@ def _fixed(values: pa.Array) -> np.ndarray:
     return values.cast(pa.int64() if wide else pa.int32()).fill_null(0).to_numpy()
 
 
+def offsets_and_bytes(values: pa.Array) -> tuple[np.ndarray, np.ndarray]:
+    """Of text or binary values. The bytes are not copied."""
+    values = values.cast(pa.large_binary())
+    offsets = np.frombuffer(values.buffers()[1], np.int64, len(values) + 1, 8 * values.offset).copy()
+    return offsets, np.frombuffer(values.buffers()[2] or b"", np.uint8)
+
+
 def _spans(values: pa.Array) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Bytes, and where each value's start and end."""
     kind, n = values.type, len(values)
@@ -102,11 +109,8 @@ def _spans(values: pa.Array) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         digits = digits[:, ::-1]  # Java's BigInteger: the fewest bytes that keep the sign, greatest first.
         idle = np.logical_and.accumulate(digits[:, :-1] == digits[:, 1:] >> 7, axis=1).sum(axis=1)
         return digits.reshape(-1), ends - 16 + idle, ends
-    if "binary" not in str(kind):
-        values = values.cast(pa.large_string())
-    values = values.cast(pa.large_binary())
-    offsets = np.frombuffer(values.buffers()[1], np.int64, n + 1, 8 * values.offset).copy()
-    return np.frombuffer(values.buffers()[2] or b"", np.uint8), offsets[:-1], offsets[1:]
+    offsets, data = offsets_and_bytes(values if "binary" in str(kind) else values.cast(pa.large_string()))
+    return data, offsets[:-1], offsets[1:]
 
 
 def _fold_lists(hashes: np.ndarray, lengths: np.ndarray, flat: pa.Array, skip_nan: bool) -> np.ndarray:

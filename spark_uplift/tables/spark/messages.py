@@ -18,6 +18,7 @@ from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as F
 
 from spark_uplift.errors import InputError
+from spark_uplift.tables.arrow.xxhash import offsets_and_bytes
 
 FRAGMENT_BYTES = 4096
 SCHEMA = "key int, position long, last boolean, data binary"
@@ -29,38 +30,18 @@ Batches = Iterator[pa.RecordBatch]
 
 
 def _dumps(message: Any) -> np.ndarray:
-    """The plain length, and then compressed: the number of parts, their sizes, and the parts.
+    """The pickle's length, and then the pickle compressed.
 
-    The parts are a pickle and then its arrays, each aligned.
+    The JVM copies each byte several times in every pass, which costs more than LZ4 does.
     """
-    buffers: list[pickle.PickleBuffer] = []
-    parts: list[Any] = [
-        pickle.dumps(message, protocol=5, buffer_callback=buffers.append),
-        *(buffer.raw() for buffer in buffers),
-    ]
-    pieces = [np.array([len(parts), *map(len, parts)], np.int64).view(np.uint8)]
-    for part in parts:
-        pieces += [np.frombuffer(part, np.uint8), np.zeros(-len(part) % 8, np.uint8)]
-    plain = np.concatenate(pieces)
-    # The JVM copies each byte several times in every pass, which costs more than LZ4 does.
-    return np.concatenate(
-        [
-            np.array([len(plain)], np.int64).view(np.uint8),
-            np.frombuffer(pa.compress(plain, "lz4_raw"), np.uint8),
-        ]
-    )
+    plain = pickle.dumps(message, protocol=5)
+    length = np.array([len(plain)], np.int64).view(np.uint8)
+    return np.concatenate([length, np.frombuffer(pa.compress(plain, "lz4_raw"), np.uint8)])
 
 
 def _loads(pieces: list[np.ndarray]) -> Any:
     whole = np.concatenate(pieces)
-    # The message's arrays are views of this.
-    data = np.frombuffer(pa.decompress(whole[8:], int(whole[:8].view(np.int64)[0]), "lz4_raw"), np.uint8)
-    n_parts = int(data[:8].view(np.int64)[0])
-    start, parts = 8 * (n_parts + 1), []
-    for size in data[8:start].view(np.int64).tolist():
-        parts.append(data[start : start + size].data)
-        start += size + -size % 8
-    return pickle.loads(parts[0], buffers=parts[1:])
+    return pickle.loads(pa.decompress(whole[8:], int(whole[:8].view(np.int64)[0]), "lz4_raw"))
 
 
 def _task_number() -> int:
@@ -88,12 +69,7 @@ def from_batches(batches: Iterable[pa.RecordBatch]) -> Iterator[tuple[int, Any]]
     for batch in batches:
         if not len(batch):
             continue
-        fragments = batch.column("data")
-        offset_buffer, data = fragments.buffers()[1], np.frombuffer(fragments.buffers()[2], np.uint8)
-        offset_type = np.int64 if pa.types.is_large_binary(fragments.type) else np.int32
-        offsets = np.frombuffer(offset_buffer, offset_type, len(batch) + fragments.offset + 1)[
-            fragments.offset :
-        ]
+        offsets, data = offsets_and_bytes(batch.column("data"))
         start = offsets[0]
         for row in np.flatnonzero(batch.column("last").to_numpy(zero_copy_only=False)):
             yield batch.column("key")[row].as_py(), _loads([*begun, data[start : offsets[row + 1]]])
