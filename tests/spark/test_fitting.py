@@ -3,7 +3,9 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import polars
 import pytest
+from pyspark.ml import Estimator
 from pyspark.sql import functions as F
 
 from spark_uplift import InputError, UpliftBoosting, UpliftForest, UpliftTree, datasets, load
@@ -59,6 +61,15 @@ def test_order_partitions_execution_and_engine_change_no_bit(spark, rows, estima
     on_driver = fitted(estimator, frame_of(spark, rows, 1), execution="driver", **options)
     assert fitted(estimator, rows, **options) == on_driver
     assert fitted(estimator, frame_of(spark, rows, 7, seed=1), execution="cluster", **options) == on_driver
+
+
+@pytest.mark.parametrize("id_col", ["id", None])
+def test_one_file_gives_one_model_through_spark_its_path_pandas_and_polars(spark, rows, tmp_path, id_col):
+    rows.to_parquet(path := str(tmp_path / "rows.parquet"))
+    tables = spark.read.parquet(path), path, rows, polars.read_parquet(path)
+    for estimator in (UpliftForest, UpliftBoosting):
+        assert issubclass(estimator, Estimator)
+        assert len({fitted(estimator, table, num_trees=4, id_col=id_col) for table in tables}) == 1
 
 
 def test_merging_on_executors_and_gathering_change_no_bit(spark, rows, monkeypatch):
