@@ -43,6 +43,8 @@ def test_spark_gives_the_rows_notes_and_dialect_of_a_local_read(spark, small_spl
         remote = read_csv(spark, str(folder), ROLES, keep_text=True)
     assert sum(note.category is UserWarning for note in notes) == 2 * n_local > 0
     assert [row.asDict() for row in remote.table.df.collect()] == local.table.to_native().to_pylist()
+    n_tasks = remote.table.df.selectExpr("spark_partition_id()").distinct().count()
+    assert (n_tasks > 1) == (name in ("split.csv", "totals.csv"))
     assert (remote.texts, remote.dialect.sep, remote.dialect.decimal) == (local.texts, ";", ",")
 
 

@@ -149,39 +149,31 @@ def survey(cells: pa.Array, options: Mapping[str, str]) -> Survey:
     if not len(cells):
         return found
     values, counts = pc.value_counts(cells).flatten()
-    (bare, units), left = numerals(values, options), np.arange(len(values))
 
-    def count(look: str, which: np.ndarray, shown: pa.Array = values) -> None:
-        if len(which):
-            examples = frozenset(shown.take(which).unique()[:_MOST_EXAMPLES].to_pylist())
+    def count(look: str, which: np.ndarray, shown: pa.Array) -> None:
+        """`which` picks among the values that are left."""
+        if which.any():
+            examples = frozenset(shown.filter(pa.array(which)).unique()[:_MOST_EXAMPLES].to_pylist())
             found.update(merged(found, {look: Seen(int(counts.to_numpy()[which].sum()), examples)}))
 
-    def sift(looks: Mapping[str, str], texts: pa.Array, left: np.ndarray) -> np.ndarray:
-        """Count the values at these positions that have one of the looks, and give back the others."""
-        for look, regex in looks.items():
-            if len(left):
-                count(look, left[fits := _fit(texts.take(left), regex)])
-                left = left[~fits]
-        return left
-
-    def sift_dates(regexes: list[str], left: np.ndarray) -> np.ndarray:
-        for regex in regexes:
-            if len(left):
-                micros, looks = instants(values.take(left), regex)
-                if regex == DAY_FIRST:
-                    turned, others = instants(values.take(left), MONTH_FIRST)
-                    count("day first", left[looks > others])
-                    count("month first", left[others > looks])
-                    count("either order", left[(looks == others) & (looks >= 0) & (micros != turned)])
-                    looks = np.maximum(looks, others)
-                for position, look in enumerate(TIME_LOOKS):
-                    count(look, left[looks == position])
-                left = left[looks < 0]
-        return left
-
-    undated = sift_dates(patterns, left)
-    numbers = np.setdiff1d(undated, left := sift(NUMBER_LOOKS, bare, undated), assume_unique=True)
-    count("unit", numbers[_fit(units.take(numbers), ".+")], units)
-    count("code", numbers[~_fit(values.take(numbers), _PLAIN_NUMBER)])
-    sift(_OTHER_LOOKS, values, sift_dates([*CLEAR, DAY_FIRST], left))
+    has_years = _fit(values, r".*\d{4}.*").any()  # Each pattern takes time to compile, in every column.
+    for regex in patterns + ([*CLEAR, DAY_FIRST] if has_years else []):
+        micros, looks = instants(values, regex)
+        if regex == DAY_FIRST:
+            turned, others = instants(values, MONTH_FIRST)
+            count("day first", looks > others, values)
+            count("month first", others > looks, values)
+            count("either order", (looks == others) & (looks >= 0) & (micros != turned), values)
+            looks = np.maximum(looks, others)
+        for position, look in enumerate(TIME_LOOKS):
+            count(look, looks == position, values)
+        values, counts = values.filter(pa.array(looks < 0)), counts.filter(pa.array(looks < 0))
+    (bare, units), left = numerals(values, options), np.ones(len(values), bool)
+    for look, regex in (NUMBER_LOOKS | _OTHER_LOOKS).items():
+        if left.any():
+            count(look, fits := left & _fit(bare if look in NUMBER_LOOKS else values, regex), values)
+            left &= ~fits
+            if look in NUMBER_LOOKS and fits.any():
+                count("unit", fits & _fit(units, ".+"), units)
+                count("code", fits & ~_fit(values, _PLAIN_NUMBER), values)
     return found

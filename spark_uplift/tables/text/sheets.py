@@ -43,21 +43,21 @@ def read_sheets(
 def _rows(file: str, sheet: str | None, wanted: set[str]) -> list[list[Any]]:
     from python_calamine import CalamineError, CalamineWorkbook, SheetVisibleEnum
 
+    def rows_in(name: str, most: int | None = None) -> list[list[Any]]:
+        return book.get_sheet_by_name(name, load_merged_cells=False).to_python(nrows=most)
+
     try:
         with CalamineWorkbook.from_path(file) as book:
             if sheet is None:
                 shown = [one.name for one in book.sheets_metadata if one.visible == SheetVisibleEnum.Visible]
-                tops = {
-                    name: book.get_sheet_by_name(name).to_python(nrows=200)
-                    for name in shown or book.sheet_names
-                }
+                tops = {name: rows_in(name, 200) for name in shown or book.sheet_names}
                 sheet = max(tops, key=lambda name: len(wanted.intersection(chain(*tops[name]))))
                 if len(tops) > 1:
                     mend = "For another, add --input-options sheet=NAME."
                     warnings.warn(f"Of the sheets of {file}, only {sheet!r} was read. {mend}", stacklevel=2)
             elif sheet not in book.sheet_names:
                 raise InputError(f"{file} has no sheet {sheet!r}. {suggestion(sheet, book.sheet_names)}")
-            return book.get_sheet_by_name(sheet, load_merged_cells=False).to_python()
+            return rows_in(sheet)
     except (CalamineError, OSError) as error:
         raise InputError(
             f"{file} cannot be read as a spreadsheet: {error}. Save it again, or as CSV."
