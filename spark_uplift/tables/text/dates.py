@@ -51,7 +51,7 @@ def regex_of(pattern: str) -> str:
 
 def instants(cells: pa.Array, regex: str) -> tuple[np.ndarray, np.ndarray]:
     """Microseconds since 1970, and each cell's position in TIME_LOOKS, which is -1 where it does not fit."""
-    if not pc.match_substring_regex(cells, regex := f"(?i)^{regex}$").true_count:
+    if not pc.any(pc.match_substring_regex(cells, regex := f"(?i)^{regex}$")).as_py():
         return np.zeros(len(cells), np.int64), np.full(len(cells), -1)
     found = pc.extract_regex(cells, regex)
     parts = {field.name: part.fill_null("") for field, part in zip(found.type, found.flatten(), strict=True)}

@@ -102,7 +102,7 @@ def all_merged(one: Mapping[str, Survey], other: Mapping[str, Survey]) -> dict[s
 def without(cells: pa.Array, *values: str) -> pa.Array:
     """With nulls for these values."""
     is_absent = pc.is_in(cells, pa.array(values, pa.string()))
-    return pc.if_else(is_absent, None, cells) if is_absent.true_count else cells
+    return pc.if_else(is_absent, None, cells) if pc.any(is_absent).as_py() else cells
 
 
 def trimmed(cells: pa.Array, options: Mapping[str, str]) -> pa.Array:
@@ -125,7 +125,7 @@ def numerals(cells: pa.Array, options: Mapping[str, str]) -> tuple[pa.Array, pa.
     """The cells with any number in them in plain characters and without its unit; and the units."""
     if not pc.any(pc.match_substring_regex(cells, r"[^-+.,\de]|-$")).as_py():
         return cells, pa.repeat("", len(cells))
-    for wide, plain in _WIDE.items() if pc.string_is_ascii(cells).false_count else ():
+    for wide, plain in _WIDE.items() if not pc.all(pc.string_is_ascii(cells)).as_py() else ():
         cells = pc.replace_substring(cells, wide, plain)
     if (thousands := options.get("thousands", "")) not in ".,":
         cells = pc.replace_substring_regex(cells, rf"\Q{thousands}\E(\d{{3}})", r" \1")
