@@ -74,6 +74,9 @@ class Roles:
     """Which column of an experiment is which."""
 
     feature_cols: list[str] = parameter(None, list, "Raw feature columns. Nulls are allowed.")
+    adjust_cols: list[str] | None = parameter(
+        None, list, "Columns to correct for but never target on, such as day or store. Scoring needs none."
+    )
     categorical_cols: list[str] | None = parameter(
         None, list, "Numeric features to treat as categories. Strings always are."
     )
@@ -84,6 +87,11 @@ class Roles:
     weight_col: str | None = parameter(None, str, "Row weights, finite and not negative.")
     propensity_col: str | None = parameter(
         None, str, "The known probability of the arm that the row received."
+    )
+    randomized: bool = parameter(
+        False,
+        bool,
+        "Chance alone, within adjust_cols, set the arms. A feature that predicts the arm is an error.",
     )
 
     def __post_init__(self) -> None:
@@ -103,8 +111,12 @@ class Roles:
                 )
         if self.treatment_col.casefold() == self.outcome_col.casefold():
             raise InputError(f"{self.outcome_col!r} is both treatment_col and outcome_col. Change one.")
+        adjusting = [name.casefold() for name in self.adjust_cols or ()]
+        for role in ("treatment_col", "outcome_col", "id_col"):
+            if (name := getattr(self, role)) is not None and name.casefold() in adjusting:
+                raise InputError(f"{name!r} is the {role}, so it cannot be in adjust_cols.")
         for name in self.categorical_cols or ():
-            if features and name.casefold() not in features:
+            if features and name.casefold() not in features + adjusting:
                 hint = suggestion(name, self.feature_cols or ())
                 raise InputError(f"categorical_cols has {name!r}, which is not in feature_cols. {hint}")
 
@@ -113,9 +125,14 @@ class Roles:
         return column_roles(vars(self))
 
 
+def require_adjusting(roles: Roles, adjust: bool) -> None:
+    if roles.adjust_cols and not adjust:
+        raise InputError("adjust_cols would have no effect with adjust set to false. Leave one of them out.")
+
+
 def column_roles(given: Mapping[str, Any]) -> dict[str, str]:
     """What each column that these parameters name is for, which gives it its type where a file has none."""
-    roles = dict.fromkeys(given.get("feature_cols") or (), "feature")
+    roles = dict.fromkeys([*(given.get("feature_cols") or ()), *(given.get("adjust_cols") or ())], "feature")
     roles |= dict.fromkeys(given.get("categorical_cols") or (), "label")
     single = {"id_col": "label", "treatment_col": "arm"} | dict.fromkeys(_MEASURES, "measure")
     names = {name: given.get(name) or getattr(Roles, name) for name in single}
@@ -127,6 +144,9 @@ class Settings(Roles):
     """What all three estimators take. A size left at None is chosen from the data."""
 
     adjust: bool = parameter(True, bool, "Remove the baseline outcome's noise, and correct for confounding.")
+    calibrate: bool | None = parameter(
+        None, bool, "Shrink away what is noise, across rows and across arms. Unset, it follows adjust."
+    )
     max_depth: int | None = parameter(None, int, "The most levels of splits.", within=(0, MAX_DEPTH))
     min_samples_leaf: int | None = parameter(
         None, int, "The fewest rows in a leaf, of those that choose the splits.", within=(1, 2**40)
@@ -147,6 +167,11 @@ class Settings(Roles):
         super().__post_init__()
         if not self.feature_cols:
             raise InputError("feature_cols is required: list the columns known before the treatment.")
+        require_adjusting(self, self.adjust)
+
+    @property
+    def calibrates(self) -> bool:
+        return self.adjust if self.calibrate is None else self.calibrate
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from spark_uplift.errors import InputError
-from spark_uplift.models.archive import FORMAT_VERSION, from_bytes, to_bytes
+from spark_uplift.models.archive import FORMAT_VERSION, READABLE_VERSIONS, from_bytes, to_bytes
 from spark_uplift.models.base import Model
 
 if TYPE_CHECKING:
@@ -117,7 +117,7 @@ class _Pyfunc:
 def _load_pyfunc(folder: str) -> _Pyfunc:
     """MLflow calls this by name."""
     scoring = json.loads(Path(folder, "scoring.json").read_text())
-    if scoring["format_version"] != FORMAT_VERSION:
+    if scoring["format_version"] not in READABLE_VERSIONS:
         raise InputError(
             f"The logged model has format version {scoring['format_version']}. Upgrade spark-uplift."
         )

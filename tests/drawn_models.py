@@ -1,10 +1,13 @@
 """Models with random trees, so that tests meet every kind of split and link whatever training prefers."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from spark_uplift.bins.layout import N_BINS, NODE, NOTHING_RIGHT
 from spark_uplift.models.base import Training
 from spark_uplift.models.boosting import BoostingModel
+from spark_uplift.models.calibration import Calibration
 from spark_uplift.models.forest import ForestModel
 from spark_uplift.models.tree import NodeEstimates, TreeModel
 from spark_uplift.trees.routing import Ensemble, Trees
@@ -38,7 +41,20 @@ def drawn_ensemble(random, features, n_trees, depth, width, low=-1.0):
 
 
 def drawn_model(kind, binner, arms=("0", "1"), n_trees=3, depth=3, seed=0, binary=True):
-    """`kind` is tree, forest, or the link of a boosting model."""
+    """`kind` is tree, forest, or the link of a boosting model. With an odd seed it is as in format version 1."""
+    model, random = (
+        _uncalibrated(kind, binner, arms, n_trees, depth, seed, binary),
+        np.random.default_rng(seed),
+    )
+    if seed % 2:
+        return model
+    line = random.uniform(-0.1, 0.1, len(arms) - 1), random.uniform(0.5, 1.5, len(arms) - 1)
+    calibration = Calibration.within((0, 1), len(arms) - 1) if kind == "tree" else Calibration(*line, (0, 1))
+    tried = drawn_ensemble(random, binner.features, 1, 2, len(arms) - 1)
+    return replace(model, calibration=calibration, tried=replace(tried, values=1.0 * (tried.values > -0.4)))
+
+
+def _uncalibrated(kind, binner, arms, n_trees, depth, seed, binary):
     random, features, n_arms = np.random.default_rng(seed), binner.features, len(arms)
     settings = {"outcome_col": "outcome", "interval": 0.9 if kind == "tree" else None}
     settings |= dict.fromkeys(["feature_cols", "categorical_cols", "treatment_col", "id_col"])
@@ -50,7 +66,10 @@ def drawn_model(kind, binner, arms=("0", "1"), n_trees=3, depth=3, seed=0, binar
         effects, errors = random.uniform(-0.5, 0.5, (2, n_nodes, n_arms - 1)).round(1)
         rows, control = random.integers(0, 20, (n_nodes, n_arms)), random.random(n_nodes)
         return TreeModel(
-            binner, training, trees, NodeEstimates(rows, control, effects, abs(errors), errors + 9)
+            binner,
+            training,
+            trees,
+            NodeEstimates(rows, control, effects, abs(errors), errors + 9, effects / 2),
         )
     if kind == "forest":
         leaves = drawn_ensemble(random, features, n_trees, depth, 2 * n_arms + 1, low=0.2)

@@ -24,6 +24,8 @@ CHANGES = {
     "weight_col": ("weight", {}),
     "propensity_col": ("propensity", {}),
     "adjust": (True, {}),
+    "adjust_cols": (["day"], {"adjust": True}),
+    "calibrate": (True, {}),
     "max_depth": (1, {}),
     "min_samples_leaf": (300, {}),
     "min_samples_arm": (80, {}),
@@ -50,9 +52,10 @@ def experiment():
     return frame.assign(
         x5=frame.x3.map({level: code for code, level in enumerate("abcdef")}),
         x3=0,
+        day=frame.id % 7,
         outcome=frame.outcome.mask(flipped, 1 - frame.outcome),
         reversed_treatment=2 - frame.treatment,
-        propensity=frame.weight / 4,
+        propensity=(frame.treatment + 2) / 9 * (0.8 + frame.weight / 8),
     )
 
 
@@ -68,8 +71,13 @@ def base_scores(kind, needs):
 
 @pytest.mark.parametrize(
     ("kind", "name"),
-    # `execution` is there to change nothing.
-    [(kind, spec.name) for kind, cls in SETTINGS.items() for spec in fields(cls) if spec.name != "execution"],
+    # `execution` is there to change nothing, and `randomized` to refuse.
+    [
+        (kind, spec.name)
+        for kind, cls in SETTINGS.items()
+        for spec in fields(cls)
+        if spec.name not in ("execution", "randomized")
+    ],
 )
 def test_every_parameter_changes_the_scores(kind, name):
     value, needs = CHANGES[name]
@@ -84,6 +92,8 @@ def test_every_parameter_changes_the_scores(kind, name):
         ({"feature_cols": ["age", "Age"]}, "more than once"),
         ({"feature_cols": ["Outcome"]}, "is the outcome_col"),
         ({"id_col": "age"}, "is the id_col"),
+        ({"adjust_cols": ["Treatment"]}, "cannot be in adjust_cols"),
+        ({"adjust_cols": ["day"], "adjust": False}, "no effect"),
         ({"outcome_col": "treatment"}, "both treatment_col and outcome_col"),
         ({"categorical_cols": ["aeg"]}, "Did you mean 'age'"),
         ({"criterion": "KL"}, "Did you mean 'kl'"),

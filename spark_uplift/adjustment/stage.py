@@ -1,207 +1,280 @@
-"""Turning any experiment into a clean, quiet one.
+"""Turning any experiment into a clean, quiet one. Training, checking, evaluation and ranking all start here.
 
-Cross-fitted models of the propensities and of the baseline outcome are boosted on a bounded sample.
-Each row then gets an overlap weight, under which the arms have their overall shares at every x, and a
-baseline to take off its outcome. Right propensities keep the effects unbiased whatever the baseline is.
+Each row gets a weight, under which the arms that it could get have their overall shares at every x; its overlap
+with each treatment; and a baseline to take off its outcome. The weighted residual is its doubly robust score:
+the bias of an effect is the product of the errors in the weights and in the baseline.
 """
 
-import warnings
-from collections.abc import Iterator, Sequence
+import operator
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
 
 import numpy as np
 
+from spark_uplift.adjustment.baselines import (
+    Baselines,
+    fit_baseline,
+    quick_boost,
+    undersmoothed_boost,
+    with_one_level,
+)
+from spark_uplift.adjustment.outliers import Outliers, tail_sums
+from spark_uplift.adjustment.propensities import Propensities, fit_log_odds, predict_arms
+from spark_uplift.adjustment.rows import COMPARED, Fitter, Rows, overlap_of
+from spark_uplift.adjustment.strata import Bounds, CommonControl, Strata, Survey
 from spark_uplift.bins.blocks import Block
 from spark_uplift.bins.intake import Intake
-from spark_uplift.bins.layout import N_SHARD_KEYS, OTHER_BIN
 from spark_uplift.booster.backfit import Layout
-from spark_uplift.booster.losses import BalanceLoss, balance, weights_of, with_mean_weight_one
-from spark_uplift.booster.outcomes import OutcomeScale, fit_outcomes
-from spark_uplift.booster.rounds import Boost, Booster, fold_of_bags, members_of
+from spark_uplift.booster.losses import weights_of
+from spark_uplift.booster.outcomes import OutcomeScale
+from spark_uplift.booster.rounds import Boost, fold_of_bags
 from spark_uplift.errors import InputError, listing
-from spark_uplift.numerics.blas import one_blas_thread
-from spark_uplift.numerics.links import LINKS
 from spark_uplift.numerics.threads import N_CORES
-from spark_uplift.settings import Settings
-from spark_uplift.trees.estimands import Estimand
+from spark_uplift.settings import Roles
 from spark_uplift.trees.importances import swap_changes
 from spark_uplift.trees.routing import Ensemble
 from spark_uplift.trees.source import Source
+
+FEATURES_BASELINE = "features_baseline"  # In `extra`: the part of the baseline that a model can keep.
 
 _SAMPLE_ROWS = 300_000
 _SAMPLE_VALUES = 8_000_000
 _THOROUGH = 6  # A thorough sample is this many times larger.
 _FEWEST_ROWS = 100
-_MANY_ROWS = 30_000
 _TAME_SPREADS = 20
-_CONFOUNDING_NATS = 4.0  # Held-out log-likelihood that a model must gain over the arms' shares.
-_MOST_POOLED = 0.05
-_TOO_SMALL = "There were too few units to adjust with, so the arms were compared as they are."
-_SCARCE = 0.04  # An arm this far below its overall share is nearly absent,
-_ABSENT = 0.01  # and below this the rows can say nothing about it.
+# Held-out log-likelihood that a model must gain over the arms' shares to be used, and to be refused.
+_CONFOUNDING_NATS, _REFUSING_NATS = 4.0, 8.0
+# The same two for a column's levels, as normal deviates.
+_CONFOUNDING_DEVIATE, _REFUSING_DEVIATE = 3.3, 5.0
+# Without such evidence, one of adjust_cols gets fixed effects if they use up less of the information than this.
+_MOST_LEVERAGE = {True: 0.6, False: 0.1}  # By whether it is a category.
+_SMALL_LEVELS = 0.004  # A leverage.
+_LEAST_OVERLAP = 0.05
 
 
-@dataclass(frozen=True)
+@dataclass
 class Adjustment:
-    """The models that leave out each fold. Without propensities, the arms' shares stand for them."""
+    """The stage's findings so far, and the rows with each step that it has added."""
 
-    shares: np.ndarray
-    centre: float
-    limits: tuple[float, float]
-    scale: OutcomeScale | None = None
-    baselines: list[Ensemble] = field(default_factory=list)
-    propensities: list[Ensemble] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
+    rows: Rows
+    intake: Intake
+    roles: Roles
+    shares: np.ndarray  # Those that the weights give the arms.
+    leans: bool  # Whether the weights are overlap weights, or else inverse propensities.
+    thorough: bool  # Whether the caller keeps the baseline, and so repays a better one.
+    largest_weight: float | None
+    limits: tuple[float, float]  # Of the outcome.
+    causes: list[str] = field(default_factory=list)  # The columns that were found to predict the arm.
+    strata: list[int] = field(default_factory=list)  # The columns with fixed effects.
+    # The features among them whose levels are small. A cross-fitted value for such a level is off the other way
+    # from the rows that it is for, so no model may see them.
+    small_strata: list[int] = field(default_factory=list)
+    absorbed: float = 0.0  # The share of the residuals' variance that those hide.
+    confounded: bool = False  # Whether there is a model of the propensities.
+    outliers: Outliers | None = None
+    baselines: Baselines | None = None  # On the features alone, if `thorough`.
+
+    @classmethod
+    def begin(
+        cls, source: Source, intake: Intake, roles: Roles, leans: bool, thorough: bool = False
+    ) -> "Adjustment | None":
+        """None if there are too few units to cross-fit."""
+        facts = intake.facts
+        size = max(
+            min(_SAMPLE_ROWS, _SAMPLE_VALUES // facts.n_features) * (_THOROUGH if thorough else 1), 30_000
+        )
+        rows, limits = Rows.of(source.snapshot, size), (facts.lowest, facts.highest)
+        stage = cls(rows, intake, roles, source.census.shares, leans, thorough, intake.largest_weight, limits)
+        filled = np.bincount(fold_of_bags(stage.n_folds)[rows.sample.bag], rows.sample.weight)
+        return (
+            stage if len(rows.sample) >= _FEWEST_ROWS and np.count_nonzero(filled) == stage.n_folds else None
+        )
 
     @property
-    def link(self) -> str:
-        return self.scale.link if self.scale else "identity"
+    def n_folds(self) -> int:
+        return 2 if len(self.rows.sample) > (100_000 if self.thorough else 30_000) else 4
 
-    @staticmethod
-    def _cross_fitted(models: list[Ensemble], block: Block) -> np.ndarray:
-        scores, fold = (
-            np.zeros((len(block), models[0].values.shape[1])),
-            fold_of_bags(len(models)).take(block.bag),
-        )
-        ends = np.searchsorted(fold, np.arange(len(models) + 1))
-        for model, start, stop in zip(models, ends, ends[1:], strict=False):
-            model.add_to(scores[start:stop], np.ascontiguousarray(block.bins[:, start:stop]))
-        return scores
+    @property
+    def _bounds(self) -> Bounds:
+        reach = 2 * (self.limits[1] - self.limits[0])
+        return Bounds(self.rows.snapshot.n_rows, self.largest_weight or 1.0, self.intake.centre, reach)
 
-    def balance(self, block: Block) -> np.ndarray:
-        """See `losses.balance`. The block must be packed, as for `baseline`."""
-        return balance(self._cross_fitted(self.propensities, block), block.arm, self.shares)
+    @property
+    def _rows_per_unit(self) -> float:
+        """How many rows of the sample tell as much about the arms as one independent row."""
+        clustering, sampled = self.intake.clustering, len(self.rows.sample) / self.rows.snapshot.n_rows
+        return 1 + clustering.others * sampled * clustering.arm
 
-    def baseline(self, block: Block) -> np.ndarray:
-        return LINKS[self.link].mean(self._cross_fitted(self.baselines, block)[:, 0]).clip(*self.limits)
+    @property
+    def compared(self) -> np.ndarray:
+        """[treatment, row of the sample]"""
+        return overlap_of(self.rows.sample, len(self.shares)) == COMPARED
 
-    def weighted(self, block: Block) -> Block:
-        if not self.propensities:
-            return block
-        _, weight, scarcest = self.balance(block)
-        return block.with_values(weight=weights_of(block) * weight * (scarcest > _ABSENT))
+    def _layout(self, rows: Block, correlation: float) -> Layout:
+        """For fitting a value with this correlation within ids."""
+        profile = self.intake.profile.with_inflation(self.intake.clustering.inflation(correlation))
+        return Layout.of(rows, self.intake.binner.features, profile, N_CORES)
 
-    def apply(self, block: Block) -> Block:
-        block = self.weighted(block)
-        if not self.baselines:
-            return block
-        return block.with_values(baseline=(self.baseline(block) - self.centre).astype(np.float32))
+    def _fitted(
+        self, fitter: Fitter, correlation: float, hidden: list[int], purpose: str | None
+    ) -> list[Ensemble]:
+        """Models that do not see the `hidden` columns: from the sample, or for a `purpose` from all the rows."""
+        layout = self._layout(sample := _blinded(hidden, self.rows.sample), correlation)
+        if purpose is None:
+            found = fitter(sample, layout, range(self.n_folds))
+        else:
+            self.rows = self.rows.settled()
+            found = self.rows.fit(fitter, partial(_blinded, hidden), self.n_folds, layout, purpose)
+        return [terms.ensemble(layout.features, layout.counts) for terms in found]
 
+    def cap_outliers(self) -> None:
+        intake, n_rows = self.intake, self.rows.snapshot.n_rows
+        tame = np.minimum(np.abs(self.rows.sample.outcome - intake.centre), _TAME_SPREADS * intake.spread)
+        if intake.facts.binary or 9 * intake.reach**2 <= n_rows * np.mean(
+            tame**2
+        ):  # No cap could be reached.
+            return
+        summarise = partial(tail_sums, intake.centre, intake.reach, len(self.shares))
+        sums = self.rows.reduce(summarise, operator.add, "looking for outliers")
+        if outliers := Outliers.find(sums, intake.centre, intake.reach):
+            self.outliers, self.rows = outliers, self.rows.then(outliers)
+            self.limits = max(self.limits[0], outliers.limits[0]), min(self.limits[1], outliers.limits[1])
 
-def _confounders(model: Ensemble, rows: Block) -> np.ndarray:
-    """The features that the propensities vary with, most first."""
-    bins = np.ascontiguousarray(rows.bins[:, np.argsort(rows.shard_key, kind="stable")[:2000]])
-    changes = swap_changes(model.add_up, [model.trees], bins)
-    return np.argsort(-changes, kind="stable")[: np.count_nonzero(changes > changes.max() / 20)]
-
-
-def _overlap_warnings(adjustment: Adjustment, rows: Block, arms: Sequence[str], names: str) -> Iterator[str]:
-    scarcest = adjustment.balance(rows)[2]
-    scarce, absent = (np.average(scarcest < level, weights=rows.weight) for level in (_SCARCE, _ABSENT))
-    if scarce > 0.02 or absent > 0.002:
-        lacking = adjustment.propensities[0].add_up(rows.bins[:, scarcest < _SCARCE].copy()).argmin(axis=1)
-        arm = arms[int(np.bincount(lacking).argmax())]
-        without = " To compare the other arms on those rows, fit without that one." if len(arms) > 2 else ""
-        if scarce > 0.95:
-            raise InputError(
-                f"The arm is almost fully determined by {names}: few rows had a chance of every arm, and of "
-                f"{arm!r} least. If that column was recorded after the treatment, take it out of feature_cols. "
-                f"Otherwise the data has no overlap.{without}"
-            )
-        yield (
-            f"Overlap is poor: {scarce:.1%} of the rows had almost no chance of one of the arms, mostly {arm!r}, "
-            f"judging by {names}. The data cannot answer for them: their effects are borrowed from other rows.{without}"
+    def _refuse_as_not_random(self, names: list[str]) -> None:
+        within = f" within {listing(self.roles.adjust_cols)}" if self.roles.adjust_cols else ""
+        raise InputError(
+            f"randomized is set, but the arm can be predicted from {listing(names, 5)}{within}. If that was "
+            "recorded after the treatment, take it out of feature_cols. If the chances of the arms depended on it, "
+            "add it to adjust_cols."
         )
 
+    def _stratify(self, position: int) -> None:
+        column = self.intake.facts.columns[position].name
+        step = Strata.of(self.rows, f"level{position}", column, self._bounds, self.shares, self.leans)
+        self.rows, self.largest_weight = self.rows.then(step), step.largest_weight
 
-def _pooling_warnings(confounders: np.ndarray, layout: Layout) -> Iterator[str]:
-    for index in confounders:
-        pooled = layout.counts[index, OTHER_BIN] / layout.counts[index].sum()
-        if layout.features[index].categorical and pooled > _MOST_POOLED:
-            yield (
-                f"{layout.features[index].name!r} predicts the arm, but {pooled:.0%} of the rows are in its rarer "
-                "levels, which are pooled, so bias may remain. Give each row's chance of its arm as "
-                "propensity_col, or add each level's share of treated rows as a feature."
+    def _find_strata(self) -> None:
+        facts = self.intake.facts
+        for position in reversed(self.intake.levelled):  # So adjust_cols come first.
+            column, given = facts.columns[position], position >= len(facts.columns) - facts.n_adjusting
+            survey = Survey.of(self.rows, f"level{position}", self._bounds, len(self.shares))
+            found = survey.evidence > _CONFOUNDING_DEVIATE
+            if self.roles.randomized and not given:
+                if survey.evidence > _REFUSING_DEVIATE:
+                    self._refuse_as_not_random([column.name])
+            elif found or (given and survey.leverage < _MOST_LEVERAGE[column.categorical]):
+                self._stratify(position)
+                self.strata.append(position)
+                if survey.leverage > _SMALL_LEVELS:
+                    self.small_strata.append(sum(earlier.width for earlier in facts.columns[:position]))
+                self.causes += [column.name] * found
+                self.absorbed += (1 - self.absorbed) * survey.absorbed
+                self._require_overlap([column.name])
+        for position in self.strata[:-1]:  # Balancing one column unsettles the others.
+            self._stratify(position)
+
+    def _predictors(self, hidden: list[int], seed: int) -> tuple[np.ndarray, float]:
+        """The columns that predict the arm, most first, and how clearly they do."""
+        layout = self._layout(sample := _blinded(hidden, self.rows.sample), self.intake.clustering.arm)
+        terms, gain = predict_arms(sample, layout, self.n_folds, seed)
+        if not (gain := gain / self._rows_per_unit) > _CONFOUNDING_NATS:
+            return np.arange(0), 0.0
+        model = terms.ensemble(layout.features, layout.counts)
+        bins = np.ascontiguousarray(sample.bins[:, np.argsort(sample.shard_key, kind="stable")[:2000]])
+        changes = swap_changes(model.add_up, [model.trees], bins)
+        return np.argsort(-changes, kind="stable")[: np.count_nonzero(changes > changes.max() / 20)], gain
+
+    def _require_overlap(self, names: list[str]) -> None:
+        sample, arms = self.rows.sample, self.intake.facts.arms
+        for arm, compared in enumerate(self.compared, 1):
+            kept = [compared[rows].mean() for rows in (sample.arm == arm, sample.arm == 0) if rows.any()]
+            if max(kept, default=1) < _LEAST_OVERLAP or min(kept, default=1) == 0:
+                raise InputError(
+                    f"The arm is almost fully determined by {listing(names, 5)}: few rows had a chance of both "
+                    f"{arms[arm]!r} and the control. If that column was recorded after the treatment, leave it out. "
+                    "If its values are what was randomized, such as whole stores, give it as id_col. Otherwise the "
+                    "data has no overlap." + " Leave that arm out to compare the others." * (len(arms) > 2)
+                )
+
+    def balance(self, seed: int) -> None:
+        """Weight the rows against whatever predicts the arm."""
+        if self.roles.propensity_col:
+            return
+        self._find_strata()
+        features, hidden = self.intake.binner.features, self.small_strata
+        predictors, gain = self._predictors(hidden, seed)
+        if gain and self.roles.randomized:
+            hidden = [*hidden, *range(len(features) - self.intake.facts.n_adjusting)]
+            names = [features[index].name for index in predictors if index in hidden]
+            predictors, allowed = (
+                self._predictors(hidden, seed) if self.roles.adjust_cols else (np.arange(0), 0.0)
             )
+            if names and gain > 1.1 * allowed + _REFUSING_NATS:
+                self._refuse_as_not_random(names)
+        if not len(predictors):
+            return
+        fitter = partial(fit_log_odds, self.shares, self.n_folds, seed)
+        log_odds = self._fitted(fitter, self.intake.clustering.arm, hidden, "fitting the propensities")
+        step = Propensities.of(log_odds, self.shares, self.leans, self.rows.sample, self._rows_per_unit)
+        self.rows, self.confounded = self.rows.then(step), True
+        self.largest_weight = (self.largest_weight or 1) * step.largest_factor
+        self.causes = list(dict.fromkeys([*self.causes, *(features[index].name for index in predictors)]))
+        self._require_overlap(self.causes)
+
+    def _baselines(self, hidden: list[int], seed: int, name: str | None = None) -> Baselines:
+        intake, sample, reach = self.intake, self.rows.sample, _TAME_SPREADS * self.intake.spread
+        limits = max(intake.centre - reach, self.limits[0]), min(intake.centre + reach, self.limits[1])
+        scale, careful = OutcomeScale.of(sample, limits, intake.facts.binary), self.confounded and not name
+        boost: Callable[[int, int], Boost] = (
+            undersmoothed_boost if careful else partial(quick_boost, thorough=self.thorough)
+        )
+        fitter = partial(fit_baseline, scale, boost, self.n_folds, seed)
+        models = self._fitted(
+            fitter, intake.clustering.outcome, hidden, "fitting the baseline" if careful else None
+        )
+        return Baselines(with_one_level(models, scale, sample), scale, intake.centre, name)
+
+    def remove_baseline(self, seed: int) -> None:
+        self.baselines = self._baselines(self.small_strata, seed)
+        self.rows = self.rows.then(self.baselines)
+        if self.thorough and (n_adjusting := self.intake.facts.n_adjusting):
+            self.baselines = self._baselines([*range(-n_adjusting, 0)], seed, FEATURES_BASELINE)
+            self.rows = self.rows.then(self.baselines)
+        elif self.thorough and (self.strata or self.is_partial):
+            self.rows = self.rows.then(_with_features_baseline)
+
+    @property
+    def is_partial(self) -> bool:
+        """Whether the treatments differ in the rows that they are compared on."""
+        return bool(np.ptp(self.compared * 1, axis=0).any())
+
+    def finish(self) -> None:
+        """Restore the exact balance within levels, and centre the residuals there."""
+        if self.strata and (self.confounded or self.baselines):
+            self.rows = self.rows.settled()
+            for position in self.strata * min(len(self.strata), 2):
+                self._stratify(position)
+        if self.leans and self.baselines and self.is_partial:
+            self.rows = self.rows.settled()
+            self.rows = self.rows.then(CommonControl.of(self.rows, self._bounds, len(self.shares)))
+
+    @property
+    def inflation(self) -> np.ndarray:
+        """By treatment: the factor on a variance that takes the residuals as independent and the control as one."""
+        controls = weights_of(self.rows.sample) * (self.rows.sample.arm == 0)
+        matched = self.compared @ controls / controls.sum() if controls.any() else 1.0
+        control, treated = self.shares[0], self.shares[1:]
+        return (control + treated) / (control + treated * matched) / (1 - self.absorbed)
 
 
-def _find_propensities(
-    adjustment: Adjustment, rows: Block, layout: Layout, arms: Sequence[str], n_folds: int, seed: int
-) -> Adjustment:
-    members = members_of(with_mean_weight_one(rows), n_folds, range(n_folds))
-    boost = Boost(100, 0.3, 3, len(layout.features), 0.7, 30, 0, patience=4, tolerance=2e-4, significance=9)
-    if len(rows) >= _MANY_ROWS:  # The bias that a coarse model leaves would now outweigh the noise.
-        boost = replace(boost, max_rounds=200, max_depth=5, tolerance=2e-5)
-    found, gain = Booster(members, BalanceLoss(adjustment.shares), layout, seed).curves_then_trees(0.0, boost)
-    if not gain > _CONFOUNDING_NATS * np.mean(weights_of(members[0].training) ** 2):
-        return adjustment
-
-    models = [terms.ensemble(layout.features, layout.counts) for terms in found]
-    adjustment, confounders = replace(adjustment, propensities=models), _confounders(models[0], rows)
-    names = listing((layout.features[index].name for index in confounders), 5)
-    doubts = [*_overlap_warnings(adjustment, rows, arms, names), *_pooling_warnings(confounders, layout)]
-    for doubt in doubts:
-        warnings.warn(doubt, stacklevel=2)
-    note = (
-        f"Confounding was found: the arm can be predicted from {names}. Rows were weighted to balance the "
-        "arms, so an average effect leans towards the rows that could have had any arm."
-    )
-    return replace(adjustment, notes=[note, *doubts])
+def _blinded(hidden: list[int], block: Block) -> Block:
+    if not hidden:
+        return block
+    bins = block.bins.copy()
+    bins[hidden] = 0
+    return replace(block, bins=bins, _derived={})
 
 
-@one_blas_thread()
-def fit_adjustment(
-    source: Source, intake: Intake, settings: Settings, with_baseline: bool = True, thorough: bool = False
-) -> Adjustment:
-    """`thorough` is for a model that keeps the baseline, and so repays a better one."""
-    census, facts, n_features = source.census, intake.facts, len(intake.binner.features)
-    adjustment = Adjustment(census.shares, intake.centre, (facts.lowest, facts.highest))
-    if not settings.adjust:
-        return adjustment
-    size = max(min(_SAMPLE_ROWS, _SAMPLE_VALUES // n_features) * (_THOROUGH if thorough else 1), 30_000)
-    select = partial(Block.in_shard_keys, first=0, stop=-(-N_SHARD_KEYS * size // census.n_rows))
-    rows = source.collect(select, "sampling rows to adjust with").in_canonical_order()
-    n_folds = 2 if len(rows) > (100_000 if thorough else 30_000) else 4
-    filled = np.count_nonzero(np.bincount(fold_of_bags(n_folds)[rows.bag], rows.weight))
-    if len(rows) < _FEWEST_ROWS or filled < n_folds:
-        return replace(adjustment, notes=[_TOO_SMALL])
-
-    layout = Layout.of(rows, intake.binner.features, source.profile, N_CORES)
-    if settings.propensity_col is None:
-        adjustment = _find_propensities(adjustment, rows, layout, facts.arms, n_folds, settings.seed)
-    if not with_baseline:
-        return adjustment
-    reach = _TAME_SPREADS * intake.spread
-    limits = max(intake.centre - reach, facts.lowest), min(intake.centre + reach, facts.highest)
-    rows = adjustment.weighted(rows)
-    scale = OutcomeScale.of(rows, limits, facts.binary)
-    depth, per_node = (4 if len(rows) < _MANY_ROWS else 5), max(n_features // 2, min(n_features, 8))
-    boost = (
-        Boost(300, 0.12, depth, per_node, tolerance=1e-3 if len(rows) < _SAMPLE_ROWS else 2e-4)
-        if thorough
-        else Boost(60, 0.3, depth, per_node, 0.7, patience=4, tolerance=2e-3)
-    )
-    found = fit_outcomes(rows, scale, n_folds, range(n_folds), layout, boost, settings.seed)
-    return replace(
-        adjustment, scale=scale, baselines=[terms.ensemble(layout.features, layout.counts) for terms in found]
-    )
-
-
-def adjust(
-    source: Source,
-    intake: Intake,
-    settings: Settings,
-    estimand: Estimand,
-    thorough: bool = False,
-    keeps_shard_keys: bool = False,
-) -> tuple[Source, Adjustment]:
-    """The source to use from now on, with weights and baselines where there are any."""
-    adjustment = fit_adjustment(source, intake, settings, estimand.takes_baseline, thorough)
-    if not adjustment.baselines and not adjustment.propensities:
-        return source, adjustment
-    weight, shares = intake.largest_weight, adjustment.shares
-    if adjustment.propensities:
-        weight = (weight or 1) * shares.max() * np.sum(1 / shares)
-    target = estimand.target(intake, weight, bool(adjustment.baselines))
-    return source.rewritten(adjustment.apply, target, keeps_shard_keys, "adjusting the rows"), adjustment
+def _with_features_baseline(block: Block) -> Block:
+    return block.with_values(extra=block.extra | {FEATURES_BASELINE: block.baseline})

@@ -22,9 +22,13 @@ class BinProfile(NamedTuple):
     n_bins: np.ndarray
     categorical: np.ndarray
     dominant: np.ndarray  # A bin that sweeps skip, since a node's total gives it by subtraction.
+    inflation: np.ndarray  # A split's gain is divided by this, so that it counts ids: see Clustering.
+
+    def with_inflation(self, inflation: np.ndarray) -> "BinProfile":
+        return self._replace(inflation=inflation)
 
 
-def _boundaries(counts: np.ndarray, max_bins: int) -> np.ndarray:
+def even_boundaries(counts: np.ndarray, max_bins: int) -> np.ndarray:
     """Which distinct values end a bin. A heavy value gets a bin alone, and the rest share equally."""
     if len(counts) <= max_bins:
         return np.arange(len(counts) - 1)
@@ -72,7 +76,7 @@ def _learn_cuts(values: pa.Array, copies: np.ndarray, categorical: bool, max_bin
         if len(counts) > N_BINS:
             commonest = commonest[counts[commonest] >= _FEWEST_LEVEL_ROWS]
         return tuple(distinct[np.sort(commonest)].tolist())
-    ends = _boundaries(counts, max_bins)
+    ends = even_boundaries(counts, max_bins)
     # A cut may stray a quarter of the way into its bins to find a rounder number, but a lone value stays alone.
     widths = np.diff(ends, prepend=-1, append=len(counts) - 1)
     play = np.minimum(widths[:-1], widths[1:]) // 4
@@ -106,4 +110,5 @@ def profile_bins(binner: Binner, bins: np.ndarray, copies: np.ndarray) -> BinPro
         n_bins=np.array([feature.n_bins for feature in binner.features], np.int64),
         categorical=np.array([feature.categorical for feature in binner.features]),
         dominant=np.where(shares.max(axis=1) > _DOMINANT_SHARE, shares.argmax(axis=1), NO_DOMINANT_BIN),
+        inflation=np.ones(len(bins)),
     )

@@ -10,16 +10,20 @@ from functools import cached_property, partial
 from typing import Any, Self
 
 import numpy as np
+import pyarrow as pa
 
 from spark_uplift.bins.bags import labelled_by_content, labelled_by_id, with_copies_numbered
 from spark_uplift.bins.blocks import Block, repacked
+from spark_uplift.bins.clustering import Clustering
 from spark_uplift.bins.cuts import BinProfile, learn_bins, profile_bins
-from spark_uplift.bins.features import Binner, Feature, InputColumn
+from spark_uplift.bins.features import Binner, Feature, InputColumn, feature_values
 from spark_uplift.bins.grids import bins_by_code, choose_grids
+from spark_uplift.bins.layout import OTHER_BIN
 from spark_uplift.errors import SOURCE_CHANGED, InputError
 from spark_uplift.experiment.sample import Sample
 from spark_uplift.experiment.scan import Experiment
 from spark_uplift.numerics.hashes import hash_of
+from spark_uplift.tables.arrow.xxhash import fold
 from spark_uplift.tables.expressions import Expression, Flag, Grid
 from spark_uplift.tables.progress import Progress
 from spark_uplift.tables.snapshot import LocalSnapshot, Recipe, Snapshot
@@ -27,10 +31,29 @@ from spark_uplift.tables.table import Batch, Table
 
 _SLACK = 1.5  # How far a source may outgrow its scan before the fixed-point sums could overflow.
 _FEW_VALUES = 10
+_MOST_POOLED = 0.005
 _PROBE_ROWS = 20_000
 _BYTES_BESIDE_FEATURES = 12
 
 Extras = Callable[[Batch], dict[str, np.ndarray]]  # Further values for each row.
+
+
+def _levelled(facts: Experiment, binner: Binner, bins: np.ndarray, copies: np.ndarray) -> tuple[int, ...]:
+    """adjust_cols, and the features that have more levels than bins."""
+    pooled = {
+        feature.column
+        for feature, own in zip(binner.features, bins, strict=True)
+        if feature.categorical
+        and feature.kind != "array"
+        and copies @ (own == OTHER_BIN) > _MOST_POOLED * copies.sum()
+    }
+    given = len(facts.columns) - facts.n_adjusting
+    return tuple(i for i, column in enumerate(facts.columns) if i >= given or column.name in pooled)
+
+
+def _level_hashes(column: InputColumn, array: pa.Array) -> np.ndarray:
+    (values,) = feature_values([column], [array])
+    return fold(np.zeros(len(values), np.uint64), values, skip_nan=True)
 
 
 @dataclass(frozen=True)
@@ -43,12 +66,16 @@ class Intake:
     centre: float
     spread: float  # A usual distance from the centre, among the outcomes that differ from it.
     seed: int
+    clustering: Clustering
+    levelled: tuple[int, ...] = ()  # The columns whose every level counts. Each has its hash in `extra`.
     repetitive: bool = False  # Whether many rows repeat others exactly, id and all.
     grids: dict[int, tuple[Grid, Feature]] = field(default_factory=dict)
 
     @classmethod
-    def learn(cls, facts: Experiment, sample: Sample, max_bins: int, seed: int) -> tuple[Self, np.ndarray]:
-        """Also returns the sample's bins."""
+    def learn(
+        cls, facts: Experiment, sample: Sample, max_bins: int, seed: int, adjusts: bool
+    ) -> tuple[Self, np.ndarray]:
+        """Also returns the sample's bins. `adjusts` says whether the arms will be balanced within levels."""
         arrays = sample.rows.columns[: len(facts.columns)]
         binner = learn_bins(
             [InputColumn(*column) for column in facts.columns], arrays, sample.copies, max_bins
@@ -61,15 +88,38 @@ class Intake:
         spread = (
             np.quantile(distances, 0.75) if len(distances) > _FEW_VALUES else facts.highest - facts.lowest
         )
+        levelled = _levelled(facts, binner, bins, sample.copies) if adjusts else ()
         grids = {} if sample.whole else choose_grids(binner, sample.rows, len(facts.arms))
+        grids = {position: grid for position, grid in grids.items() if position not in levelled}
+        clustering = Clustering.of(sample, bins, facts.n_rows)
         profile = profile_bins(binner, bins, sample.copies)
-        return cls(facts, binner, profile, centre, float(spread), seed, sample.repetitive, grids), bins
+        profile = profile.with_inflation(clustering.inflation(clustering.arm, clustering.outcome))
+        more = clustering, levelled, sample.repetitive, grids
+        return cls(facts, binner, profile, centre, float(spread), seed, *more), bins
+
+    def features_alone(self) -> Self:
+        """For rows that are already in blocks, once the bins of adjust_cols have been dropped."""
+        kept = slice(-self.facts.n_adjusting or None)
+        return replace(
+            self,
+            facts=replace(self.facts, columns=self.facts.columns[kept], n_adjusting=0),
+            binner=Binner(self.binner.columns[kept], self.binner.features[kept]),
+            profile=BinProfile(*(values[kept] for values in self.profile)),
+        )
+
+    def within(self, limits: tuple[float, float]) -> Self:
+        """For rows whose outcomes have been capped."""
+        return replace(self, facts=replace(self.facts, lowest=limits[0], highest=limits[1]))
 
     @classmethod
     def without_features(cls, facts: Experiment) -> Self:
         reads = dict(list(facts.reads.items())[len(facts.columns) :])
-        profile = BinProfile(*np.empty((3, 0), np.int64))
-        return cls(replace(facts, columns=(), reads=reads), Binner((), ()), profile, facts.lowest, 0.0, 0)
+        profile = BinProfile(*np.empty((4, 0), np.int64))
+        facts, unknown = (
+            replace(facts, columns=(), reads=reads, n_adjusting=0),
+            Clustering(0, 0, 0, np.empty(0)),
+        )
+        return cls(facts, Binner((), ()), profile, facts.lowest, 0.0, 0, unknown)
 
     @property
     def has_id(self) -> bool:
@@ -122,6 +172,7 @@ class Intake:
         values = {name: np.asarray(batch[name]) for name in names[n_columns:]}
         self._require_as_scanned(values, weight := self._weights(values))
         arrays = [batch[name] for name in names[:n_columns]]
+        levels = {f"level{i}": _level_hashes(self.binner.columns[i], arrays[i]) for i in self.levelled}
         for position, lookup in self._lookups.items():
             arrays[position] = lookup.take(np.asarray(arrays[position]))
         block = Block.unlabelled(
@@ -129,7 +180,7 @@ class Intake:
             values["outcome"].astype(np.uint8 if self.facts.binary else np.float64),
             bins=self.binner.bin(arrays) if arrays else None,
             weight=weight,
-            extra=extras(dict(batch)) if extras else {},
+            extra=levels | (extras(dict(batch)) if extras else {}),
         )
         return labelled_by_id(block, values["id"], self.seed) if self.has_id else labelled_by_content(block)
 
@@ -144,7 +195,7 @@ class Intake:
     ) -> Snapshot:
         """`extras` may use `more` reads. `options` are the Recipe's. A whole `sample` spares reading again."""
         facts, make = self.facts, partial(self.block, extras)
-        row_bytes = facts.n_features + _BYTES_BESIDE_FEATURES + 8 * len(more or ())
+        row_bytes = facts.n_features + _BYTES_BESIDE_FEATURES + 8 * (len(more or ()) + len(self.levelled))
         if facts.columns:  # Without features there are no samples to draw, and no order to keep.
             numbered = partial(with_copies_numbered, seed=self.seed, keep_buckets=self.has_id)
             options["number"] = numbered if self.repetitive or not self.has_id else None

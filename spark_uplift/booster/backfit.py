@@ -20,6 +20,7 @@ from spark_uplift.trees.routing import Ensemble, Trees
 Curves = dict[int, np.ndarray]  # By feature: scores [bin, group]
 
 _MOST_SWEEPS = 12
+_CLUSTERED, _CLUSTERED_INCLUSION = 5, 0.05
 _NEGLIGIBLE = 0.15  # A curve less probable than this is left out, so that no effect stays no effect.
 
 
@@ -36,6 +37,11 @@ class Layout(NamedTuple):
     counts: np.ndarray  # [feature, bin]
     bases: list[Any]
     n_workers: int
+
+    @property
+    def clustered(self) -> np.ndarray:
+        """Whether each feature belongs to the ids more than to their rows."""
+        return self.profile.inflation > _CLUSTERED
 
     @classmethod
     def of(cls, rows: Block, features: Sequence[Feature], profile: BinProfile, n_workers: int) -> "Layout":
@@ -116,8 +122,7 @@ def fit_curves(
     rows: Block,
     loss: Loss,
     scores: np.ndarray,
-    features: Sequence[Feature],
-    bases: Sequence[Any],
+    layout: Layout,
     tolerance: float,
 ) -> Curves:
     """Refit each feature's curve in turn to what the others leave, until they settle: a sweep moves them by
@@ -125,7 +130,7 @@ def fit_curves(
 
     The share of features that have a curve is learned along the way, and is the prior of the next sweep.
     """
-    ways, n_groups = directions(loss), len(loss.shares)
+    features, bases, ways, n_groups = layout.features, layout.bases, directions(loss), len(loss.shares)
     fitted = [np.zeros((len(ways), feature.n_bins)) for feature in features]
     level = np.zeros((len(ways), 1))  # Curves have mean zero, under weights that change with every sweep.
     probability = np.ones((len(features), len(ways)))
@@ -149,11 +154,12 @@ def fit_curves(
             weight, residual = sums[..., 0], sums[..., 1]
             before = (fitted[index] + level).T @ ways
             for k in open_ways:
-                precision, old = weight @ ways[k] ** 2 / noise[k], fitted[index][k]
-                gradient = residual @ ways[k] / noise[k] + precision * old
-                curve, probability[index, k] = fit_curve(
-                    feature, bases[index], gradient, precision, inclusion
-                )
+                variance = noise[k] * layout.profile.inflation[index]
+                precision, old = weight @ ways[k] ** 2 / variance, fitted[index][k]
+                gradient = residual @ ways[k] / variance + precision * old
+                # That other features have curves says little about one that only a few ids can show.
+                prior = min(inclusion, _CLUSTERED_INCLUSION) if layout.clustered[index] else inclusion
+                curve, probability[index, k] = fit_curve(feature, bases[index], gradient, precision, prior)
                 change = (curve * (probability[index, k] > _NEGLIGIBLE) - old).clip(-reach, reach)
                 lift = np.clip(gradient.sum() / max(precision.sum(), 1e-300), -reach, reach)
                 moved += precision @ (change + lift) ** 2

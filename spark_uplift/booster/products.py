@@ -82,7 +82,9 @@ class _Fitter:
         for index in among if noise else ():
             feature = self.layout.features[index]
             sums = sums_by(self.rows.bins[index], feature.n_bins, [steps], weight=precisions)
-            precision, gradient = sums.T / noise
+            precision, gradient = (
+                sums.T / noise / self.layout.profile.inflation[[index, factor.feature]].min()
+            )
             curve, probability = fit_curve(
                 feature, self.layout.bases[index], gradient, precision, self.inclusion
             )

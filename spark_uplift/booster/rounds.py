@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,10 +13,11 @@ from spark_uplift.bins.layout import N_BAGS, ROWS
 from spark_uplift.booster.backfit import Curves, Layout, add_curves, fit_curves
 from spark_uplift.booster.losses import Loss, measure_problem
 from spark_uplift.booster.products import fit_products
+from spark_uplift.booster.surfaces import fit_surfaces
 from spark_uplift.booster.terms import Terms
 from spark_uplift.numerics.hashes import hash_of
 from spark_uplift.numerics.threads import in_parallel
-from spark_uplift.trees.criteria import ArmCriterion
+from spark_uplift.trees.criteria import ArmCriterion, arm_flags
 from spark_uplift.trees.grower import grow
 from spark_uplift.trees.growth import Plan
 from spark_uplift.trees.routing import Ensemble
@@ -24,6 +26,7 @@ from spark_uplift.trees.splits import Rules
 from spark_uplift.trees.targets import OutcomeSums
 
 _ROUNDS_AT_ONCE = 4
+_CLUSTERED_SIGNIFICANCE = 8
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,8 @@ class Boost:
     tolerance: float = 0.0  # no more than this share of the noise's variance.
     overshoot: float = 1.0  # Keep this many times the rounds that the held-out rows favour.
     significance: float = 0.0  # A split must gain this many times what chance gives one parameter.
+    pairs: bool = False  # Whether `curves_then_trees` fits surfaces and products between the two.
+    optional: tuple[int, ...] = ()  # See ArmCriterion.
 
 
 class Scores(NamedTuple):
@@ -97,23 +102,26 @@ class Booster:
 
     def curves(self, scores: list[Scores], tolerance: float = 0.0) -> tuple[list[Curves], list[Scores]]:
         def fit(member: Member, start: Scores) -> tuple[Curves, Scores]:
-            curves = fit_curves(
-                member.training, self.loss, start.training, self.layout.features, self.layout.bases, tolerance
-            )
+            curves = fit_curves(member.training, self.loss, start.training, self.layout, tolerance)
             training = add_curves(start.training.copy(), curves, member.training.bins)
             return curves, Scores(training, add_curves(start.held_out.copy(), curves, member.held_out.bins))
 
         fitted = self._each(fit, scores)
         return [curves for curves, _ in fitted], [after for _, after in fitted]
 
-    def products(self, scores: list[Scores], curves: list[Curves]) -> tuple[list[Ensemble], list[Scores]]:
-        def fit(member: Member, start: Scores, own: Curves) -> tuple[Ensemble, Scores]:
-            products = fit_products(member.training, self.loss, start.training, own, self.layout)
-            training = products.add_to(start.training.copy(), member.training.bins)
-            return products, Scores(training, products.add_to(start.held_out.copy(), member.held_out.bins))
+    def _added(
+        self, scores: list[Scores], fit: Callable[..., Ensemble], *more: Sequence[Any]
+    ) -> tuple[list[Ensemble], list[Scores]]:
+        def add(member: Member, start: Scores, *own: Any) -> tuple[Ensemble, Scores]:
+            found = fit(member.training, self.loss, start.training, *own, self.layout)
+            training = found.add_to(start.training.copy(), member.training.bins)
+            return found, Scores(training, found.add_to(start.held_out.copy(), member.held_out.bins))
 
-        fitted = self._each(fit, scores, curves)
-        return [products for products, _ in fitted], [after for _, after in fitted]
+        fitted = self._each(add, scores, *more)
+        return [found for found, _ in fitted], [after for _, after in fitted]
+
+    def products(self, scores: list[Scores], curves: list[Curves]) -> tuple[list[Ensemble], list[Scores]]:
+        return self._added(scores, fit_products, curves)
 
     def _next_tree(self, member: Member, scores: Scores, boost: Boost, number: int) -> tuple[Ensemble, float]:
         """Grow a tree and add it to the scores. Also returns the noise's variance."""
@@ -126,8 +134,17 @@ class Booster:
         )
 
         ridge = max(20 * mean_w, 5 * noise)
-        least_gain = boost.significance * noise * max(len(shares) - 1, 1) ** 0.5
-        criterion = ArmCriterion(self.loss.criterion, boost.min_arm, shares, shrinkage=ridge, noise=noise)
+        # Few ids are held out, too few to stop trees that learn the others by heart.
+        significance = max(boost.significance, _CLUSTERED_SIGNIFICANCE * self.layout.clustered.any())
+        least_gain = significance * noise * max(len(shares) - 1, 1) ** 0.5
+        criterion = ArmCriterion(
+            self.loss.criterion,
+            boost.min_arm,
+            shares,
+            shrinkage=ridge,
+            noise=noise,
+            optional=arm_flags(boost.optional),
+        )
         rules = Rules(boost.min_leaf, least_gain, criterion)
         seed = int(hash_of(self.seed, number, member.bags.argmin()) >> np.uint64(1))
         bags = draw_bags(member.bags, max(round(boost.subsample * member.bags.sum()), 1), np.array([seed]))
@@ -181,6 +198,12 @@ class Booster:
         curves, scores = self.curves(start, boost.tolerance / 10)
         if not self.held_out_loss(scores) < self.held_out_loss(start):
             curves, scores = [{} for _ in curves], start
+        pairs: list[list[Ensemble]] = []
+        stages = partial(self.products, curves=curves), partial(self._added, fit=fit_surfaces)
+        for stage in stages if boost.pairs else ():
+            found, after = stage(scores)
+            if self.held_out_loss(after) < self.held_out_loss(scores):
+                pairs, scores = [*pairs, found], after
         trees, held_out = self.trees(scores, boost)
         gain = self.held_out_loss(start) - self.held_out_loss([Scores(values, values) for values in held_out])
-        return [Terms(first, own, [ensemble]) for own, ensemble in zip(curves, trees, strict=True)], gain
+        return [Terms(first, own, rest) for own, *rest in zip(curves, *pairs, trees, strict=True)], gain

@@ -40,6 +40,12 @@ class Terms:
         trees = [replace(ensemble, values=ensemble.values * factors) for ensemble in self.trees]
         return type(self)(self.constant * factors, curves, trees)
 
+    def mixed(self, matrix: np.ndarray) -> Self:
+        """With the outputs that `matrix[old, new]` makes."""
+        curves = {feature: table @ matrix for feature, table in self.curves.items()}
+        trees = [replace(ensemble, values=ensemble.values @ matrix) for ensemble in self.trees]
+        return type(self)(self.constant @ matrix, curves, trees)
+
     def with_trees_scaled(self, factor: float) -> Self:
         return replace(self, trees=[ensemble.scaled(factor) for ensemble in self.trees])
 

@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-import pandas as pd
-
+from spark_uplift.evaluation.measures import Measures
 from spark_uplift.evaluation.results import ExperimentCheck, Ids
 from spark_uplift.evaluation.study import Study, given_roles
 from spark_uplift.settings import USUAL_LEVEL, Roles, checked_setting
@@ -22,18 +21,20 @@ def check_experiment(
     control: Any = None,
     *,
     feature_cols: Sequence[str] | None = None,
+    adjust_cols: Sequence[str] | None = None,
     categorical_cols: Sequence[str] | None = None,
     id_col: str | None = None,
     weight_col: str | None = None,
     propensity_col: str | None = None,
+    randomized: bool = False,
     adjust: bool = True,
     interval: float = USUAL_LEVEL,
 ) -> ExperimentCheck:
     """Count the arms and their events, and estimate each treatment's average effect.
 
-    With `feature_cols`, also test that no feature predicts the arm; where one does, the effects are
-    adjusted for the features unless `adjust` is false. With `id_col`, also count repeated ids. The other
-    arguments mean what they do for the estimators.
+    With `feature_cols`, also test that they do not predict the arm. Where they do, or with `adjust_cols`, the
+    effects are adjusted, unless `adjust` is false. With `id_col`, also count repeated ids. The other arguments
+    mean what they do for the estimators.
     """
     given = given_roles(
         treatment_col=treatment_col,
@@ -43,15 +44,15 @@ def check_experiment(
         weight_col=weight_col,
         propensity_col=propensity_col,
         feature_cols=feature_cols,
+        adjust_cols=adjust_cols,
         categorical_cols=categorical_cols,
+        randomized=randomized,
     )
     roles, level = Roles(**given), checked_setting("interval", interval)
     table = as_table(df, roles.column_roles)
     with table.progress("check_experiment") as progress:
-        study = Study(table, roles, level, progress)
-        return summarise(
-            study, study.measure(None, adjust).arm_table(), _count_ids(study) if id_col else None
-        )
+        study = Study(table, roles, level, progress, adjust)
+        return summarise(study, study.measure(None), _count_ids(study) if id_col else None)
 
 
 def _count_ids(study: Study) -> Ids:
@@ -65,9 +66,10 @@ def _count_ids(study: Study) -> Ids:
     return Ids(*ids_and_repeats(table.distinct({"id": reads["id"]})), in_several_arms)
 
 
-def summarise(study: Study, arms: pd.DataFrame, ids: Ids | None) -> ExperimentCheck:
-    roles, balance, notes = study.roles, study.balance, list(study.notes)
-    if balance is not None and not balance["balanced"].all() and not study.adjusted:
+def summarise(study: Study, measures: Measures, ids: Ids | None) -> ExperimentCheck:
+    roles, balance, arms = study.roles, study.balance, measures.arm_table()
+    notes = list(filter(None, study.notes(measures, arms)))
+    if balance is not None and not balance["balanced"].all() and not study.adjustment:
         advice = (
             "It must be the probability of the arm that the row received. " if roles.propensity_col else ""
         )
@@ -93,6 +95,6 @@ def summarise(study: Study, arms: pd.DataFrame, ids: Ids | None) -> ExperimentCh
         arms=arms,
         balance=balance,
         ids=ids,
-        adjusted=study.adjusted,
+        adjusted=study.adjustment is not None,
         notes=notes,
     )

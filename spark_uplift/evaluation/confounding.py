@@ -35,7 +35,13 @@ def find_doubt(
             f"the arms are not alike even when weighted by {roles.propensity_col!r}. It must be the "
             "probability of the arm that the row received."
         )
-    if study.adjusted:
+    if lost := [
+        name
+        for name in model_facts(study.table, outputs[0] or "").get("adjust_cols", ())
+        if not study.table.has(name)
+    ]:
+        return f"the model was adjusted for {listing(lost)}, which these rows lack. Keep that in the table."
+    if study.adjustment:
         # With enough rows, any estimated propensity is measurably off. The baseline makes up for a little.
         slight = np.abs(measures.score_gap.value).max() <= _TOLERABLE_GAP
         if score_is_balanced or (slight and _features_explain(study, outputs[0] or "")):
@@ -73,7 +79,7 @@ def _unnamed_columns(study: Study, outputs: Sequence[ScoreColumns | None]) -> li
 def _with_features(study: Study, names: list[str]) -> Study:
     trial = Study(
         study.table,
-        replace(study.roles, feature_cols=names, categorical_cols=None),
+        replace(study.roles, feature_cols=names, categorical_cols=None, randomized=False),
         study.level,
         study.progress,
     )
@@ -97,7 +103,7 @@ def _doubt_from_unnamed(study: Study, offers: Offers, outputs: Sequence[ScoreCol
     if balance is None or balance["balanced"].all():
         return None
     try:
-        if trial.measure(offers, adjust=True).beats_random():
+        if trial.measure(offers).beats_random():
             return None
     except InputError:  # The columns determine the arm, so nothing can be ruled out.
         pass

@@ -2,8 +2,10 @@
 
 A block has `arm` (0 is the control) and `outcome`, and any of:
 
+    population           the user's weight, where the adjustment has set that of some rows to zero
     weight, propensity   as the user gave them, or as the adjustment estimated them
     expected             the outcome that the features predict, which is subtracted
+    overlap<arm>         see adjustment/rows.py; a row that is compared with no treatment has no weight
     group                a hash of the id, below ID_GROUPS
     money, value         the outcome's worth less what the row's arm cost; the worth of one unit
     score, rival, yield  rankings, as rank keys; `yield` is net gain per unit of cost
@@ -17,12 +19,15 @@ from functools import partial
 
 import numpy as np
 
+from spark_uplift.adjustment.outliers import Outliers, tail_sums
+from spark_uplift.adjustment.rows import COMPARED, comparable_arms, overlap_of
 from spark_uplift.bins.blocks import Block
 from spark_uplift.evaluation.delta_method import products, tally
 from spark_uplift.evaluation.score_bins import Bins, census, coarse_firsts, fine_bins
 from spark_uplift.evaluation.segments import Segments
 from spark_uplift.experiment.scan import ID_GROUPS
 from spark_uplift.numerics.rank_keys import scores_of
+from spark_uplift.numerics.statistics import ratio
 from spark_uplift.numerics.sums import sums_by
 from spark_uplift.tables.snapshot import Snapshot, Summary
 
@@ -39,6 +44,10 @@ class Survey:
     plain_means: np.ndarray
     weight: np.ndarray
     effective_rows: np.ndarray  # As many rows of equal weight would be as precise (Kish).
+    plain_effects: np.ndarray  # By treatment, like the next two: weighted only as the user asked.
+    compared_rows: np.ndarray  # The rows that its average effect is about,
+    compared_weight: np.ndarray  # and their weight.
+    outliers: Outliers | None
     n_units: int
     centre: float  # Taken off a continuous outcome, so that a large mean costs no precision.
     money_centre: float
@@ -50,8 +59,13 @@ class Survey:
     def shares(self) -> np.ndarray:
         return self.weight / self.weight.sum()
 
+    @property
+    def is_partial(self) -> bool:
+        """Whether some treatment is compared on only some of the rows that have weight."""
+        return bool((self.compared_weight < (1 - 1e-9) * self.weight.sum()).any())
 
-def _survey(rows: Block, n_arms: int) -> Summary:
+
+def _survey(rows: Block, n_arms: int, tails: tuple[float, float] | None) -> Summary:
     block = rows.arrays()
     arm, outcome = block["arm"].astype(np.intp), block["outcome"]
     weight = block.get("weight", np.ones(len(arm)))
@@ -61,7 +75,13 @@ def _survey(rows: Block, n_arms: int) -> Summary:
     }
     if "expected" in block and "value" in block:
         averaged["worth"] = block["value"] * block["expected"]
+    given, compared = block.get("population", weight), overlap_of(rows, n_arms) == COMPARED
     return {
+        "plain": sums_by(rows.arm, n_arms, [outcome], weight=given),
+        "compared": np.stack([np.count_nonzero(compared, axis=1), compared @ weight])
+        if "overlap1" in block
+        else np.tile([[len(arm)], [weight.sum()]], n_arms - 1),
+        "tails": tail_sums(*tails, n_arms, rows) if tails else 0,
         "rows": np.bincount(arm, minlength=n_arms),
         "events": np.bincount(arm[outcome != 0], minlength=n_arms),
         "outcomes": np.bincount(arm, outcome, n_arms),
@@ -74,7 +94,8 @@ def _survey(rows: Block, n_arms: int) -> Summary:
     }
 
 
-def _read_survey(found: Summary, binary: bool) -> Survey:
+def _read_survey(found: Summary, binary: bool, tails: tuple[float, float] | None) -> Survey:
+    plain = found["plain"][:, 1] / found["plain"][:, 0]
     means = {name: float(total / found["weight"].sum()) for name, total in found["sums"].items()}
     return Survey(
         names=frozenset(found["names"]),
@@ -83,6 +104,10 @@ def _read_survey(found: Summary, binary: bool) -> Survey:
         plain_means=found["outcomes"] / found["rows"],
         weight=found["weight"],
         effective_rows=found["balanced"][0] ** 2 / found["balanced"][1],
+        plain_effects=plain[1:] - plain[0],
+        compared_rows=found["compared"][0].astype(np.int64),
+        compared_weight=found["compared"][1],
+        outliers=Outliers.find(found["tails"], *tails) if tails else None,
         n_units=int(np.count_nonzero(found["groups"]))
         if "group" in found["names"]
         else int(found["rows"].sum()),
@@ -116,6 +141,7 @@ class _Weighed:
         self.balanced = self.weight
         if "propensity" in block:
             self.balanced = self.weight * self.shares[self.arm] / block["propensity"]
+        self.compared = comparable_arms(overlap_of(rows, len(self.shares))) if survey.is_partial else None
         self.outcome = block["outcome"] - np.float64(survey.centre)
         self.money = block.get("money", np.zeros(1)) - np.float64(survey.money_centre)
         if "expected" in block:
@@ -128,12 +154,35 @@ class _Weighed:
         terms[0] = self.weight
         np.multiply(self.balanced, self.arm > 0, out=terms[1])
         np.multiply(self.balanced, self.arm == 0, out=terms[3])
-        if (offer := self.block.get(f"{name}_offer")) is not None:
+        offer, pooled = self.block.get(f"{name}_offer"), np.ones(1)
+        if self.compared is not None:
+            offer = np.zeros_like(self.arm) if offer is None else offer
+            pooled = ratio(1 - self.shares[0], self.shares[1:] @ self.compared[1:])
+            # Nothing shows what an offer does to a row that could not have had it, so the row is left out.
+            terms[[0, 1, 3]] *= self.compared[offer, np.arange(len(offer))]
+        if offer is not None:
             scale = (1 - self.shares[0]) / self.shares[self.arm]
-            terms[1] *= np.where(offer == 0, 1, scale * (offer == self.arm))
+            terms[1] *= np.where(offer == 0, pooled, scale * (offer == self.arm))
         np.multiply(terms[1], outcome, out=terms[2])
         np.multiply(terms[3], outcome, out=terms[4])
         return terms
+
+    def by_arm(self, outcome: np.ndarray) -> Summary:
+        """The cells of `curves.arm_means`: each arm, and then the control's rows that each is compared with."""
+        terms, n_arms, group = (
+            np.stack([self.balanced, self.balanced * outcome]),
+            len(self.shares),
+            self.block.get("group"),
+        )
+        own = tally(self.arm, n_arms, terms, group)
+        if self.compared is None:
+            return {
+                name: part.take([*range(n_arms), *[0] * n_arms], int(name == "by_group"))
+                for name, part in own.items()
+            }
+        arm, row = np.nonzero(self.compared & (self.arm == 0))
+        matched = tally(arm, n_arms, terms[:, row], None if group is None else group[row])
+        return {name: np.concatenate([own[name], matched[name]], int(name == "by_group")) for name in own}
 
 
 def _count_rankings(
@@ -179,8 +228,7 @@ def _count(survey: Survey, rankings: dict[str, Ranking], segments: Segments | No
     for name in ("outcome", "money"):
         if name in block:
             outcome = getattr(rows, name)
-            by_arm = np.stack([rows.balanced, rows.balanced * outcome])
-            found["arms", name] = tally(rows.arm, len(survey.rows), by_arm, group)
+            found["arms", name] = rows.by_arm(outcome)
             if "policy" in block:
                 found["policy", name] = tally(block["policy"], 2, rows.terms("policy", outcome), group)
     return found
@@ -193,9 +241,13 @@ class Counts:
     found: Summary
 
 
-def count(rows: Snapshot, n_arms: int, binary: bool, segments: Segments | None = None) -> Counts:
-    found = rows.summarise(partial(_survey, n_arms=n_arms), "surveying the rows")
-    survey, rankings = _read_survey(found, binary), {}
+def count(
+    rows: Snapshot, n_arms: int, limits: tuple[float, float], binary: bool, segments: Segments | None = None
+) -> Counts:
+    """`limits` are the outcome's."""
+    tails = None if binary or limits[0] == limits[1] else (float(np.clip(0, *limits)), limits[1] - limits[0])
+    found = rows.summarise(partial(_survey, n_arms=n_arms, tails=tails), "surveying the rows")
+    survey, rankings = _read_survey(found, binary, tails), {}
     for name, first_census in found["census"].items():
         fine = fine_bins(rows, name, first_census)
         rankings[name] = Ranking(fine, coarse_firsts(fine, int(survey.rows.min())))

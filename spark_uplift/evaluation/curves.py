@@ -145,9 +145,16 @@ def policy_values(sums: np.ndarray) -> dict[str, np.ndarray]:
 
 
 def arm_means(sums: np.ndarray) -> dict[str, np.ndarray]:
-    """`sums` is (..., arms, 2): the weight and the weighted outcome."""
-    mean = ratio(sums[..., 1], sums[..., 0])
-    return {"mean": mean, "effect": mean - mean[..., :1]}
+    """`sums` is (..., 2 * arms, 2): the weight and the weighted outcome of each arm, and then of the control's
+    rows that each is compared with."""
+    mean, control = np.split(ratio(sums[..., 1], sums[..., 0]), 2, axis=-1)
+    return {"mean": mean, "effect": (mean - control) * (np.arange(mean.shape[-1]) > 0)}
+
+
+def blanket_responses(sums: np.ndarray, reach: np.ndarray) -> dict[str, np.ndarray]:
+    """The mean outcome if each arm goes to all the rows that could have had it, which are the share `reach`."""
+    arms = arm_means(sums)
+    return {"response": arms["mean"][..., :1] + reach * arms["effect"]}
 
 
 def imbalance(sums: np.ndarray) -> dict[str, np.ndarray]:

@@ -8,17 +8,19 @@ taken over groups of ids where rows are not independent.
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
 from spark_uplift.experiment.scan import ID_GROUPS
 from spark_uplift.numerics.jit import kernel
-from spark_uplift.numerics.statistics import t_quantiles
+from spark_uplift.numerics.statistics import ratio, t_quantiles
 from spark_uplift.numerics.sums import sums_by
 from spark_uplift.tables.snapshot import Summary
 
 _STEP = 1e-40
+_LEAST_UNFITTED = 0.05
 
 Statistics = Callable[[np.ndarray], dict[str, np.ndarray]]
 
@@ -64,8 +66,34 @@ class Figure:
     tally: Summary
     unseen: np.ndarray | float = 0.0  # Variance that the rows are too few to show.
 
+    @cached_property
+    def _leverages(self) -> np.ndarray:
+        """[side, group, ...]: each group's share in the outcomes that raise the figure, and in those that lower it.
+
+        A tally's last terms are pairs of a weight and a weighted outcome.
+        """
+        first = self.gradient.shape[1] % 2
+        weights, gradient = self.tally["by_group"][..., first::2], self.gradient[:, first + 1 :: 2]
+        sides = np.stack([np.tensordot(weights, np.maximum(sign * gradient, 0), 2) for sign in (1, -1)])
+        return ratio(sides, sides.sum(axis=1, keepdims=True))
+
+    def units(self) -> np.ndarray:
+        """[side, ...]: the effective number of groups on each side. Infinite without ids, or without that side."""
+        if "by_group" not in self.tally:
+            return np.full((2, *np.shape(self.value)), np.inf)
+        return ratio(1, np.square(self._leverages).sum(axis=1), np.inf)
+
+    def freedom(self) -> np.ndarray:
+        """Satterthwaite's, if every group has a chance effect of its own (Bell and McCaffrey; Imbens and Kolesár)."""
+        units = self.units()
+        return ratio(
+            (1 / units).sum(axis=0) ** 2, (units**-2.0 / np.maximum(units - 1, 0.5)).sum(axis=0), np.inf
+        )
+
     def group_influence(self) -> np.ndarray:
-        return np.tensordot(self.tally["by_group"], self.gradient, 2)
+        """CR2: a large group pulls the fitted means towards itself, and so understates its own residual."""
+        plain = np.tensordot(self.tally["by_group"], self.gradient, 2)
+        return plain / np.sqrt(np.maximum(1 - self._leverages.max(axis=0), _LEAST_UNFITTED))
 
     def variance(self) -> np.ndarray:
         if "by_group" in self.tally:
@@ -100,17 +128,19 @@ class Confidence:
 
     level: float
     n_units: int  # Independent rows, or groups of ids.
+    inflation: float = 1.0  # Of every variance, for what fixed effects have fitted.
 
-    def margin(self, variance: np.ndarray, n_tests: int = 1) -> np.ndarray:
+    def margin(self, figure: Figure, n_tests: float = 1, variance: np.ndarray | None = None) -> np.ndarray:
         """Half an interval's width, with Bonferroni's correction where several are read at once."""
         freedom = max(self.n_units - 2, 1)
-        critical = t_quantiles(1 - (1 - self.level) / n_tests, np.array([freedom], float))[0]
-        return critical * np.sqrt(variance * self.n_units / freedom)
+        variance = (figure.variance() if variance is None else variance) * self.inflation
+        critical = t_quantiles(1 - (1 - self.level) / n_tests, np.minimum(figure.freedom(), freedom))
+        return critical * np.sqrt(variance * (1 if "by_group" in figure.tally else self.n_units / freedom))
 
-    def estimate(self, value: np.ndarray, variance: np.ndarray) -> Estimate:
-        margin = self.margin(variance)
-        return Estimate(float(value), float(value - margin), float(value + margin))
+    def estimate(self, figure: Figure) -> Estimate:
+        margin = self.margin(figure)
+        return Estimate(float(figure.value), float(figure.value - margin), float(figure.value + margin))
 
     def columns(self, name: str, figure: Figure, shift: float = 0.0) -> dict[str, np.ndarray]:
-        value, margin = figure.value + shift, self.margin(figure.variance())
+        value, margin = figure.value + shift, self.margin(figure)
         return {name: value, f"{name}_lower": value - margin, f"{name}_upper": value + margin}

@@ -30,6 +30,7 @@ def evaluate(
     *,
     compare_col: ScoreColumns | None = None,
     feature_cols: Sequence[str] | None = None,
+    adjust_cols: Sequence[str] | None = None,
     categorical_cols: Sequence[str] | None = None,
     id_col: str | None = None,
     weight_col: str | None = None,
@@ -38,6 +39,7 @@ def evaluate(
     cost: AmountByArm | None = None,
     conversion_cost: AmountByArm | None = None,
     action_col: str | None = None,
+    randomized: bool | None = None,
     adjust: bool = True,
     interval: float = USUAL_LEVEL,
 ) -> Evaluation:
@@ -45,9 +47,10 @@ def evaluate(
 
     Args:
         scored: Held-out rows of the experiment, with a score.
-        treatment_col, outcome_col, control, feature_cols, categorical_cols, id_col: As for the estimators.
-            Each defaults to what the model behind the score used. Features serve to check balance and to
-            describe segments.
+        treatment_col, outcome_col, control, feature_cols, adjust_cols, categorical_cols, id_col: As for the
+            estimators. Each defaults to what the model behind the score used. Features serve to check balance
+            and to describe segments.
+        randomized: True makes a feature that predicts the arm an error.
         score_col: Any column where higher means "treat first", or a dict of such by treatment.
         compare_col: A rival score, to compare on the same rows.
         weight_col, propensity_col: Row weights; the known probability of the arm that the row received.
@@ -68,13 +71,15 @@ def evaluate(
         weight_col=weight_col,
         propensity_col=propensity_col,
         feature_cols=feature_cols,
+        adjust_cols=adjust_cols,
         categorical_cols=categorical_cols,
+        randomized=randomized,
     )
     given = {name: checked_setting(name, role) for name, role in given.items()}
     level, prices = checked_setting("interval", interval), (value, cost, conversion_cost)
     table = as_table(scored, column_roles(given) | measure_roles(score_col, compare_col, *prices))
     with table.progress("evaluate") as progress:
-        study = Study(table, model_roles(table, given, score_col), level, progress)
+        study = Study(table, model_roles(table, given, score_col, adjust), level, progress, adjust)
         arms = study.experiment.arms
         priced = 1.0 if value is None else value, 0.0 if cost is None else cost, conversion_cost
         offers = Offers(
@@ -85,12 +90,12 @@ def evaluate(
             None if prices == (None, None, None) else Prices.of(table, arms, *priced),
             None if action_col is None else action_rule(table, arms, action_col),
         )
-        measures = study.measure(offers, adjust, describe=True)
+        measures = study.measure(offers, describe=True)
         doubt = find_doubt(study, offers, measures, outputs) if adjust else None
         return _result(study, measures, doubt, score_col, compare_col)
 
 
-def model_roles(table: Table, given: dict[str, Any], score_col: ScoreColumns) -> Roles:
+def model_roles(table: Table, given: dict[str, Any], score_col: ScoreColumns, adjust: bool = True) -> Roles:
     """The roles that were given, and for the rest those of the model behind the score."""
     facts = model_facts(table, score_col)
     known: dict[str, Any] = {role: facts[role] for role in ("treatment_col", "outcome_col") if role in facts}
@@ -108,9 +113,12 @@ def model_roles(table: Table, given: dict[str, Any], score_col: ScoreColumns) ->
         for role in ("treatment_col", "outcome_col", "id_col", "propensity_col")
     }
     usable = {name.casefold() for name in table.names} - taken
-    for role in ("feature_cols", "categorical_cols"):
-        known[role] = known.get(role) or [name for name in facts.get(role, ()) if name.casefold() in usable]
-        usable = {name.casefold() for name in known[role]}
+    for role in ("feature_cols", "adjust_cols")[: 1 + adjust]:
+        known.setdefault(role, [name for name in facts.get(role, ()) if name.casefold() in usable])
+    usable = {name.casefold() for name in [*known["feature_cols"], *known.get("adjust_cols", ())]}
+    known.setdefault(
+        "categorical_cols", [name for name in facts.get("categorical_cols", ()) if name.casefold() in usable]
+    )
     roles = Roles(**known)
     for name in column_names([score_col]):
         if name.casefold() in (roles.treatment_col.casefold(), roles.outcome_col.casefold()):
@@ -136,7 +144,7 @@ def _result(
     compare_col: ScoreColumns | None,
 ) -> Evaluation:
     counted = measures.counts.survey.names
-    experiment = summarise(study, measures.arm_table(), None)
+    experiment = summarise(study, measures, None)
     notes = list(experiment.notes)
     if on_training_rows := _on_training_rows(study, measures, score_col):
         notes.insert(0, TRAINING_ROWS)

@@ -26,6 +26,9 @@ from spark_uplift.tables.snapshot import Summary
 _ROUNDING = 1e-10  # A smaller area, relative to the outcome's spread, is rounding error.
 _FEWEST_ROWS = 2  # Of each side, for a group to have an effect with a variance.
 _FEWEST_FOR_VERDICT = 10
+_FEWEST_UNITS = 2.5  # Effective ids on each side of a finding.
+# The verdict may be wrong by half the level's error rate, so findings about parts of the rows get a third.
+_PARTS_TESTS = 3
 # A rate is given the variance of at least this many events, so that none in n rows reaches about 3 / n.
 _FEWEST_EVENTS = 2.5
 _SIDES, _EVENTS, _SCORE = slice(0, 2), slice(2, 4), 4  # The columns of a description of groups of rows.
@@ -50,10 +53,11 @@ class Measures:
     counts: Counts
     arms: Sequence[str]
     level: float
+    inflation: float = 1.0  # See Confidence.
 
     @property
     def confidence(self) -> Confidence:
-        return Confidence(self.level, self.counts.survey.n_units)
+        return Confidence(self.level, self.counts.survey.n_units, self.inflation)
 
     @property
     def total_weight(self) -> float:
@@ -74,14 +78,15 @@ class Measures:
         return self._areas("score")
 
     def metrics(self) -> pd.DataFrame:
-        rows = [self.confidence.estimate(area.value, area.variance()) for area in self.areas.values()]
+        rows = [self.confidence.estimate(area) for area in self.areas.values()]
         return pd.DataFrame(rows, pd.Index(list(self.areas), name="metric"), Estimate._fields)
 
     def is_too_small(self) -> bool:
         """Whether a normal interval has too little to stand on."""
         sides, survey = self.counts.found["described"][:, _SIDES].sum(axis=0), self.counts.survey
         effective = survey.effective_rows[0], survey.effective_rows[1:].sum()
-        return bool(min(*sides, *effective, survey.n_units) < _FEWEST_FOR_VERDICT)
+        few_ids = self._arm_effects("outcome").units()[:, 1:].max(axis=1).min() < _FEWEST_UNITS
+        return bool(few_ids or min(*sides, *effective, survey.n_units) < _FEWEST_FOR_VERDICT)
 
     def _rarer(self, rows: np.ndarray, events: np.ndarray) -> np.ndarray:
         return np.minimum(events, rows - events) if self.counts.survey.binary else events
@@ -100,9 +105,10 @@ class Measures:
         return ratio(lacking, np.square(rows, dtype=float)).sum(axis=-1)
 
     def _findings(self, effect: Figure, rows: np.ndarray, events: np.ndarray, n_tests: int) -> np.ndarray:
-        margin = self.confidence.margin(effect.variance(), n_tests)
+        margin = self.confidence.margin(effect, n_tests)
         rounding = 1e-15 * abs(self.counts.survey.centre)
         clear = (np.abs(effect.value) > margin + rounding) & self._comparable(rows, events)
+        clear &= effect.units().min(axis=0) >= _FEWEST_UNITS
         return np.where(clear, np.where(effect.value > 0, "helped", "harmed"), "unclear")
 
     def lacks_events(self) -> bool:
@@ -119,7 +125,7 @@ class Measures:
         ]
         sums = self.counts.found["score"]["fine"]
         size = np.abs(sums[:, 2::2]).sum() / self.total_weight + abs(self.counts.survey.centre) * 1e-5
-        above_zero = all(area.value > self.confidence.margin(area.variance()) for area in tested)
+        above_zero = all(area.value > self.confidence.margin(area) for area in tested)
         return bool(above_zero and self.areas["qini_area"].value > _ROUNDING * size)
 
     @cached_property
@@ -156,7 +162,17 @@ class Measures:
     def _arm_effects(self, outcome: str) -> Figure:
         effect = figures(curves.arm_means, self.counts.found["arms", outcome])["effect"]
         unseen = self._unseen(*self._beside_control()) * (np.arange(len(self.arms)) > 0)
-        return replace(effect, unseen=unseen) if outcome == "outcome" else effect
+        return replace(effect, unseen=unseen * (outcome == "outcome") + self._lone_ids(effect, outcome))
+
+    def _lone_ids(self, effect: Figure, outcome: str = "outcome") -> np.ndarray:
+        """What the variance lacks where a side is one id, which shows no spread. Other ids tell how much."""
+        means = figures(curves.arm_means, self.counts.found["arms", outcome])["mean"]
+        if "by_group" not in means.tally:
+            return np.zeros(np.shape(effect.value))
+        units = means.units()[0]
+        of_an_id = ratio(((units - 1) * units) @ means.variance(), (units - 1).sum().round(6), np.nan)
+        lacking = np.maximum(2 - effect.units(), 0).sum(axis=0)
+        return np.where(lacking > 1e-6, lacking * of_an_id, 0)
 
     def arm_table(self) -> pd.DataFrame:
         survey, effect = self.counts.survey, self._arm_effects("outcome")
@@ -168,6 +184,8 @@ class Measures:
             "mean": curves.arm_means(effect.tally["sums"])["mean"] + survey.centre,
             **self.confidence.columns("effect", effect),
             "finding": ["control", *self._findings(effect, rows, events, len(self.arms) - 1)[1:].tolist()],
+            "plain_effect": np.append(0, survey.plain_effects),
+            "rows_compared": np.append(survey.rows.sum(), survey.compared_rows),
         }
         return pd.DataFrame(table, pd.Index(self.arms, name="arm"))
 
@@ -181,7 +199,8 @@ class Measures:
 
     def _groups(self, tally: Summary, described: np.ndarray) -> pd.DataFrame:
         weight, rows, events = tally["sums"][:, ALL], described[:, _SIDES], described[:, _EVENTS]
-        effect = replace(figures(curves.group_effects, tally)["effect"], unseen=self._unseen(rows, events))
+        effect = figures(curves.group_effects, tally)["effect"]
+        effect = replace(effect, unseen=self._unseen(rows, events) + self._lone_ids(effect))
         return pd.DataFrame(
             {
                 "share": weight / weight.sum(),
@@ -189,7 +208,7 @@ class Measures:
                 "control_rows": rows[:, 1].astype(np.int64),
                 "predicted": ratio(described[:, _SCORE], weight),
                 **self.confidence.columns("observed", effect),
-                "finding": self._findings(effect, rows, events, int(np.count_nonzero(weight))),
+                "finding": self._findings(effect, rows, events, _PARTS_TESTS * int(np.count_nonzero(weight))),
             }
         )
 
@@ -215,12 +234,22 @@ class Measures:
         everybody = self._arm_effects(outcome)
         policy = figures(curves.policy_values, self.counts.found["policy", outcome])["gain"]
         parts = [pd.DataFrame(self.confidence.columns(name, figure)) for figure in (everybody, policy)]
-        return pd.concat(parts, ignore_index=True) * scale
+        return pd.concat([parts[0].mul(self._reach(), axis=0), parts[1]], ignore_index=True) * scale
+
+    def _reach(self) -> np.ndarray:
+        """By arm, the share of the weight that "everybody" stands for: the rows that could have had it."""
+        survey = self.counts.survey
+        return np.append(
+            0,
+            survey.compared_weight / self.total_weight if survey.is_partial else np.ones(len(self.arms) - 1),
+        )
 
     def policies(self) -> pd.DataFrame:
         found, centre = self.counts.found, self.counts.survey.centre
         responses = (
-            figures(curves.arm_means, found["arms", "outcome"])["mean"],
+            figures(partial(curves.blanket_responses, reach=self._reach()), found["arms", "outcome"])[
+                "response"
+            ],
             figures(curves.policy_values, found["policy", "outcome"])["response"],
         )
         parts = [pd.DataFrame(self.confidence.columns("response", figure, centre)) for figure in responses]
@@ -228,7 +257,7 @@ class Measures:
         if ("policy", "money") in found:
             table = table.join(self._policy_columns("money", "profit", self.total_weight))
         treated = found["policy", "outcome"]["sums"][0, ALL] / self.total_weight
-        table.insert(0, "treated", [0.0, *[1.0] * (len(self.arms) - 1), treated, treated])
+        table.insert(0, "treated", [*self._reach(), treated, treated])
         names = ["nobody", *(f"everybody: {arm}" for arm in self.arms[1:]), "model", "random"]
         return table.set_index(pd.Index(names, name="policy"))
 
@@ -246,8 +275,8 @@ class Measures:
         for name, theirs in self._areas("rival").items():
             ours = self.areas[name]
             variance = variance_of_difference(ours, theirs, self.counts.found.get("crossed"))
-            difference = self.confidence.estimate(ours.value - theirs.value, variance)
-            rows[name] = (float(ours.value), float(theirs.value), *difference)
+            gap, margin = ours.value - theirs.value, self.confidence.margin(ours, variance=variance)
+            rows[name] = tuple(map(float, (ours.value, theirs.value, gap, gap - margin, gap + margin)))
         columns = ["score", "rival", "difference", "lower", "upper"]
         return pd.DataFrame(list(rows.values()), pd.Index(list(rows), name="metric"), columns)
 

@@ -8,7 +8,7 @@ import numpy as np
 from spark_uplift.errors import InputError, listing
 from spark_uplift.experiment.scan import Experiment
 from spark_uplift.numerics.rank_keys import rank_keys
-from spark_uplift.policy.effects import Effects
+from spark_uplift.policy.effects import Effects, among_tried
 from spark_uplift.policy.prices import Prices
 from spark_uplift.tables.expressions import Position
 from spark_uplift.tables.rules import Rule, Within, values_in
@@ -74,34 +74,38 @@ class Offers:
         return [rule for part in parts for rule in part.rules] + ([self.action] if self.action else [])  # type: ignore[attr-defined]
 
     def _priced(
-        self, prices: Prices, batch: Batch, effects: np.ndarray
+        self, prices: Prices, batch: Batch, effects: np.ndarray, tried: np.ndarray
     ) -> tuple[np.ndarray, dict[str, np.ndarray]]:
         """Each treatment's net gain, and the values that profit needs."""
         arm, outcome = np.asarray(batch["arm"]), np.asarray(batch["outcome"])
         value, costs = prices.value(batch), prices.costs(batch)
         if len(effects) < len(costs):  # One score for all treatments: they are mixed as in the experiment.
             costs = np.average(costs, axis=0, weights=self.experiment.rows[1:])[None]
-        nets = value * effects - costs
-        spend = _picked(costs, nets.argmax(axis=0))
+        nets = (value * effects - costs) * tried
+        spend = _picked(costs, (ranked := among_tried(nets, tried)).argmax(axis=0))
         return nets, {
             "value": value[0] + np.zeros(len(arm)),
             "money": value[0] * outcome - _picked(prices.costs(batch, outcome), arm - 1) * (arm > 0),
             "spend": spend,
-            "yield": rank_keys(nets.max(axis=0) / np.maximum(spend, _FREE)),
-            **_offer("yield", nets),
+            "yield": rank_keys(ranked.max(axis=0) / np.maximum(spend, _FREE)),
+            **_offer("yield", ranked),
         }
 
     def __call__(self, batch: Batch) -> dict[str, np.ndarray]:
-        gains = effects = self.score(batch)
-        found = {"score": rank_keys(effects.max(axis=0))} | _offer("score", effects)
+        effects, tried = self.score(batch), self.score.tried(batch)
+        gains, ranked = effects * tried, among_tried(effects, tried)
+        found = {"score": rank_keys(ranked.max(axis=0))} | _offer("score", ranked)
         if self.truth:
-            found["truth"] = _picked(self.truth(batch), effects.argmax(axis=0))
+            found["truth"] = _picked(self.truth(batch), ranked.argmax(axis=0))
         if self.rival:
-            found |= {"rival": rank_keys((rival := self.rival(batch)).max(axis=0))} | _offer("rival", rival)
+            rival = among_tried(self.rival(batch), self.rival.tried(batch))
+            found |= {"rival": rank_keys(rival.max(axis=0))} | _offer("rival", rival)
         if self.prices:
-            gains, priced = self._priced(self.prices, batch, effects)
+            gains, priced = self._priced(self.prices, batch, effects, tried)
             found |= priced
-        found |= {"policy": (gains.max(axis=0) <= 0).astype(np.int8)} | _offer("policy", gains)
+        found |= {"policy": (gains.max(axis=0) <= 0).astype(np.int8)} | _offer(
+            "policy", among_tried(gains, tried)
+        )
         if self.action:
             action = values_in(batch, self.action.reads[0]).astype(np.int8)
             found["policy"] = (action == 0).astype(np.int8)

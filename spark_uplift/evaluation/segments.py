@@ -3,6 +3,7 @@
 The tree never sees an outcome, so the effects then observed in its leaves are honest.
 """
 
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -11,16 +12,12 @@ import pandas as pd
 
 from spark_uplift.bins.blocks import Block
 from spark_uplift.bins.intake import Intake
-from spark_uplift.bins.layout import N_BAGS, N_SHARD_KEYS, bag_masks
+from spark_uplift.bins.layout import N_SHARD_KEYS
 from spark_uplift.models.rules import node_rules
 from spark_uplift.numerics.rank_keys import scores_of
-from spark_uplift.trees.criteria import REGRESSION, ArmCriterion
-from spark_uplift.trees.grower import grow
-from spark_uplift.trees.growth import Plan
+from spark_uplift.trees.regression import regression_tree
 from spark_uplift.trees.routing import Trees
 from spark_uplift.trees.source import Source
-from spark_uplift.trees.splits import Rules
-from spark_uplift.trees.targets import OutcomeSums
 
 _DEPTH = 3
 _SAMPLE_ROWS, _SAMPLE_VALUES = 100_000, 10_000_000
@@ -48,13 +45,9 @@ def find_segments(source: Source, intake: Intake) -> Segments | None:
     if not n_rows or np.ptp(score) <= _ROUNDING * np.abs(score).max():
         return None
     score = (score - score.mean()) / np.ptp(score)
-    plain = rows.with_values(arm=np.zeros_like(rows.arm), outcome=score, weight=None)
     min_leaf, min_gain = int(np.ceil(_SMALLEST_SHARE * n_rows)), _SMALLEST_GAIN * float(score @ score)
-    rules = Rules(min_leaf, min_gain, ArmCriterion(REGRESSION, 1, np.ones(1)))
-    plan = Plan(rules, _DEPTH, bag_masks(np.ones((1, N_BAGS), bool)), len(features), len(features), 0)
-    tree = grow(
-        Source.local([plain], source.profile, OutcomeSums.from_largest(n_rows, None, 1, 1), 1, 1), plan
-    ).trees
+    features_alone = replace(rows, bins=rows.bins[: len(features)])
+    tree, _ = regression_tree(features_alone, score, intake.profile, _DEPTH, min_leaf, min_gain)
     if tree.is_leaf[0]:
         return None
     leaves, reached, worded = (

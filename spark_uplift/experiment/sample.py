@@ -23,6 +23,7 @@ class Sample(NamedTuple):
         np.ndarray
     )  # How many of the rows that it stands for, or is drawn with, are not independent of it.
     whole: bool = False  # Whether it is every row.
+    whole_ids: bool = True  # Whether it stands for every row of each id that it has.
     repetitive: bool = False  # Whether many rows repeat others exactly.
 
 
@@ -48,7 +49,9 @@ def draw_sample(table: Table, experiment: Experiment) -> Sample:
         if abs(len(rows) - size) < 6 * math.sqrt(size):
             _, clump, sizes = np.unique(rows["hash"], return_inverse=True, return_counts=True)
             if len(sizes) > size / 10:
-                return _sample(rows, np.ones(len(rows), np.int64), sizes[clump])
+                return _sample(
+                    rows, np.ones(len(rows), np.int64), sizes[clump], whole_ids=len(hashes.parts) == 1
+                )
     # Then count each distinct row's copies, and draw it in proportion to them.
     plain = {name: Plain(name) for name in reads}
     drawn = table.distinct(reads).filter(Drawn(Hash(tuple(plain.values())), share, Plain("copies")))

@@ -44,10 +44,15 @@ class Experiment:
     # Whether the given propensities of the arms present add up to one. If so and there are two arms,
     # a row's propensity also gives the other arm's.
     propensities_complete: bool = False
+    n_adjusting: int = 0  # The last columns are adjust_cols, and no model may use them.
 
     @property
     def n_rows(self) -> int:
         return sum(self.rows)
+
+    @property
+    def adjusting(self) -> list[str]:
+        return [column.name for column in self.columns[len(self.columns) - self.n_adjusting :]]
 
     @property
     def n_features(self) -> int:
@@ -141,6 +146,13 @@ def scan(table: Table, roles: Roles) -> Experiment:
     """Refuse what cannot be used, naming the column and the mend."""
     _require_few(len(roles.feature_cols or ()))
     fields = [feature_field(table, name) for name in roles.feature_cols or ()]
+    adjusting = {(field := feature_field(table, name)).name: field for name in roles.adjust_cols or ()}
+    for field in adjusting.values():
+        if field.kind == "array":
+            raise InputError(
+                f"Column {field.name!r} holds arrays, which cannot be in adjust_cols. Select its parts."
+            )
+    fields += adjusting.values()
     treatment = table.field(roles.treatment_col)
     rules = _rules(table, roles, treatment)
     names = {"outcome": roles.outcome_col, "weight": roles.weight_col, "propensity": roles.propensity_col}
@@ -188,4 +200,5 @@ def scan(table: Table, roles: Roles) -> Experiment:
         largest_weight=total(reads["weight"]).highest if roles.weight_col else None,
         least_propensity=total(reads["propensity"]).lowest if chance else None,
         propensities_complete=bool(chance and _checked_propensities(table, reads, arms, chance)),
+        n_adjusting=len(adjusting),
     )

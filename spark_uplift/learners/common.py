@@ -1,21 +1,20 @@
 """What fitting any of the three models involves."""
 
-import warnings
 from dataclasses import asdict, replace
 from typing import TypeVar
 
 import numpy as np
 
-from spark_uplift.bins.intake import Intake
+from spark_uplift.adjustment.training import Adjusted
 from spark_uplift.bins.layout import ROWS
 from spark_uplift.errors import InputError
 from spark_uplift.experiment.scan import Experiment
 from spark_uplift.models.base import Model, Training
+from spark_uplift.models.calibration import Calibration
 from spark_uplift.settings import CRITERIA, CriterionSettings, Settings
 from spark_uplift.trees.criteria import CAUSAL, CTS
 from spark_uplift.trees.estimands import ArmMeans, Estimand, ShrunkMeans
 from spark_uplift.trees.importances import swap_changes
-from spark_uplift.trees.source import Census
 
 AnyModel = TypeVar("AnyModel", bound=Model)
 
@@ -40,30 +39,18 @@ def arm_estimand(
     return ArmMeans(code, min_arm, variance_penalty, settings.normalize, emphasis, coarse and code == CAUSAL)
 
 
-def describe_training(settings: Settings, intake: Intake, census: Census, notes: list[str]) -> Training:
-    facts, given = intake.facts, asdict(settings)
+def describe_training(settings: Settings, adjusted: Adjusted) -> Training:
+    facts, census, given = adjusted.intake.facts, adjusted.source.census, asdict(settings)
     del given["execution"]  # The model is the same either way.
     # Spark's float sums depend on the order of the rows in their last digits.
     means = tuple(float(f"{mean:.9g}") for mean in facts.mean_outcomes)
     rows = tuple(census.bag_sums[..., ROWS].sum(axis=0).tolist())
-    return Training(given, facts.arms, facts.binary, rows, means, tuple(notes))
+    return Training(given, facts.arms, facts.binary, rows, means, tuple(adjusted.notes))
 
 
-def scarce_arm_notes(facts: Experiment, estimand: Estimand, share: float) -> list[str]:
-    """Every leaf needs rows of every arm, so one tiny arm can hide what the others show.
-
-    `share` of the rows choose a tree's splits.
-    """
-    arm, needed = int(np.argmin(facts.rows)), estimand.arm_rows_needed
-    limiting = facts.rows[arm] * share < 8 * needed
-    if not (arm and limiting and 10 * facts.rows[arm] < max(facts.rows[1:])):
-        return []
-    note = (
-        f"Arm {facts.arms[arm]!r} has only {facts.rows[arm]:,} rows, and every leaf needs {needed} of each "
-        "arm, so few splits were possible. To see how the other arms' effects vary, fit without it."
-    )
-    warnings.warn(note, stacklevel=2)
-    return [note]
+def uncalibrated(adjusted: Adjusted) -> Calibration:
+    facts = adjusted.intake.facts
+    return Calibration.within((facts.lowest, facts.highest), len(facts.arms) - 1)
 
 
 def with_importances(model: AnyModel, typical: np.ndarray) -> AnyModel:

@@ -1,10 +1,12 @@
 """The way from a table to a fitted model, which is the same for every learner and engine."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from spark_uplift.adjustment.training import Adjusted, adjust
 from spark_uplift.bins.intake import Intake, typical_rows
 from spark_uplift.experiment.sample import draw_sample
 from spark_uplift.experiment.scan import scan
@@ -24,9 +26,9 @@ from spark_uplift.trees.source import Source, bag_tally
 class Learner(NamedTuple):
     name: str
     estimand: Callable[[Any], Estimand]
-    fit: Callable[[Source, Intake, Any, Estimand], Model]
+    fit: Callable[[Adjusted, Any, Estimand], Model]
     n_passes: int  # The usual number, which sizes the progress bar.
-    keeps_shard_keys: bool = False
+    thorough: bool = False  # See `adjust`.
 
 
 LEARNERS: dict[type, Learner] = {
@@ -45,14 +47,16 @@ def load(
     estimand.require(facts, settings.outcome_col)
     progress.report("learning the bins")
     sample = draw_sample(table, facts)
-    intake, bins = Intake.learn(facts, sample, settings.max_bins, settings.seed)
+    intake, bins = Intake.learn(
+        facts, sample, settings.max_bins, settings.seed, settings.adjust and not settings.propensity_col
+    )
     target = estimand.target(intake, intake.largest_weight, False)
     snapshot = intake.load(
         table,
         progress,
         sample,
         tally=bag_tally(target, len(facts.arms)),
-        keeps_shard_keys=settings.adjust or learner.keeps_shard_keys,
+        keeps_shard_keys=settings.adjust or learner.thorough,
         execution=settings.execution,
     )
     return Source(snapshot, intake.profile, target), intake, typical_rows(bins, sample.copies)
@@ -62,5 +66,7 @@ def fit(data: Any, settings: Settings) -> Model:
     table, learner = as_table(data, settings.column_roles), LEARNERS[type(settings)]
     with table.progress(learner.name) as progress:
         progress.expect(learner.n_passes)
-        source, intake, typical = load(table, settings, learner, progress)
-        return with_importances(learner.fit(source, intake, settings, learner.estimand(settings)), typical)
+        estimand = learner.estimand(settings)
+        adjusted = adjust(*load(table, settings, learner, progress), settings, estimand, learner.thorough)
+        model = replace(learner.fit(adjusted, settings, estimand), tried=adjusted.tried)
+        return with_importances(model, adjusted.typical)

@@ -1,19 +1,23 @@
 """Fitting one tree: grow on one half, prune inside that half, estimate on the other."""
 
+from dataclasses import replace
+
 import numpy as np
 
-from spark_uplift.adjustment.stage import adjust
+from spark_uplift.adjustment.training import Adjusted
 from spark_uplift.bins.bags import split_bags
-from spark_uplift.bins.intake import Intake
 from spark_uplift.bins.layout import BUCKETS_PER_BAG, N_BAGS, N_BUCKETS, ROWS, WEIGHT
+from spark_uplift.learners.calibration import average_effects
 from spark_uplift.learners.common import (
     arm_estimand,
     describe_training,
     require_every_arm,
-    scarce_arm_notes,
+    uncalibrated,
 )
 from spark_uplift.learners.pruning import N_FOLDS, cross_validated, validated
 from spark_uplift.models.tree import NodeEstimates, TreeModel
+from spark_uplift.numerics.shrinkage import kept_shares
+from spark_uplift.numerics.statistics import ratio
 from spark_uplift.settings import TreeSettings
 from spark_uplift.trees.estimands import Estimand
 from spark_uplift.trees.grower import grow
@@ -24,6 +28,7 @@ from spark_uplift.trees.source import Census, Source
 
 _MAX_DEPTH = 6
 _MIN_ARM = 25
+_ODDS_ALIKE = 4.0  # That the leaves have one effect, before the rows that estimate them are heard.
 _GROUPED_BYTES = 128 << 20
 
 
@@ -76,8 +81,13 @@ def _choose_splits(source: Source, settings: TreeSettings, estimand: Estimand, b
     return grown.trees.part(0, 1).pruned(collapse)[0]
 
 
-def _estimate_nodes(trees: Trees, grouped: np.ndarray, estimand: Estimand, intake: Intake) -> NodeEstimates:
-    own, n_groups = estimand.node_effects(trees, grouped, intake), grouped[0, :, :, ROWS].any(axis=1).sum()
+def _estimate_nodes(
+    trees: Trees, grouped: np.ndarray, estimand: Estimand, adjusted: Adjusted
+) -> NodeEstimates:
+    own, n_groups = (
+        estimand.node_effects(trees, grouped, adjusted.intake),
+        grouped[0, :, :, ROWS].any(axis=1).sum(),
+    )
     giver = np.column_stack([trees.nearest_ancestor(supported) for supported in own.supported.T])
     effects, variances, freedom = (
         np.take_along_axis(values, giver, axis=0) for values in (own.effects, own.variances, own.freedom)
@@ -86,23 +96,65 @@ def _estimate_nodes(trees: Trees, grouped: np.ndarray, estimand: Estimand, intak
         rows=grouped[..., ROWS].sum(axis=1).astype(np.int64),
         control=own.control[trees.nearest_ancestor(own.control_supported)],
         effects=effects,
-        errors=np.sqrt(variances),
+        errors=np.sqrt(variances * adjusted.inflation),
         freedom=np.minimum(freedom, n_groups - 1),
+        calibrated=effects,
     )
 
 
-def fit_tree(source: Source, intake: Intake, settings: TreeSettings, estimand: Estimand) -> TreeModel:
+def _calibrated(
+    trees: Trees, known: NodeEstimates, grouped: np.ndarray, estimand: Estimand, adjusted: Adjusted
+) -> np.ndarray:
+    """The leaves' effects, drawn to the average of all rows by the share of their spread that is noise."""
+    leaves, weights, variances = (
+        trees.is_leaf,
+        grouped[..., WEIGHT].sum(axis=(1, 2))[:, None],
+        known.errors**2,
+    )
+    shares, effects = (weights / weights[0])[leaves, 0], np.zeros_like(known.effects)
+    if adjusted.intake.has_id:  # An error that an id adds to every leaf alike does not spread them.
+        influence, supported = estimand.influence(grouped)
+        apart = (
+            ratio(np.square(influence - influence[0]).sum(axis=1), 1 - weights / weights[0])
+            * adjusted.inflation
+        )
+        variances = np.where(supported & (apart > 0), np.minimum(apart, variances), variances)
+    for k, average in enumerate(average_effects(adjusted)):
+        own, mean = known.effects[leaves, k], shares @ known.effects[leaves, k]
+        # Leaves that take an effect from one ancestor are one estimate.
+        distinct, first, which = np.unique(own, return_index=True, return_inverse=True)
+        deviations = kept_shares(distinct, variances[leaves, k][first], _ODDS_ALIKE)[which] * (own - mean)
+        deviations -= shares @ deviations
+        # The estimating rows' mean also differs from that of all rows because they fill the leaves differently.
+        by_mix = min(ratio(shares @ deviations**2, known.rows[0].sum() * known.errors[0, k] ** 2, 1), 1)
+        effects[leaves, k] = average + by_mix * (mean - average) + deviations
+    return np.where(
+        leaves[:, None], effects, ratio(trees.summed_upward(effects * weights), weights, known.effects)
+    )
+
+
+def fit_tree(adjusted: Adjusted, settings: TreeSettings, estimand: Estimand) -> TreeModel:
+    source, intake, census = adjusted.source, adjusted.intake, adjusted.source.census
     halves = np.split(np.arange(N_BAGS), 2) if settings.honest else [np.arange(N_BAGS)] * 2
-    estimation = split_bags(halves[1], 1)
     # An arm must be in two bags or more to show its spread.
-    spread_out = np.count_nonzero(source.census.bag_sums[halves[1], :, WEIGHT], axis=0) >= 2
+    spread_out = np.count_nonzero(census.bag_sums[halves[1], :, WEIGHT], axis=0) >= 2
     require_every_arm(spread_out, intake.facts, "the rows that estimate the leaves")
-    source, adjustment = adjust(source, intake, settings, estimand)
-    census = source.census
+    if settings.min_samples_arm is None or adjusted.partial_arms.any():
+        estimand = estimand.allowing(adjusted.partial_arms, census.bag_sums[halves[0], :, ROWS].sum(axis=0))
 
     trees = _choose_splits(source, settings, estimand, halves[0])
-    groups = np.arange(N_BUCKETS) % _affordable_groups(trees, census, len(halves[1]) * BUCKETS_PER_BAG)
-    grouped = refill(source, trees, estimation, "estimating the leaves", groups.astype(np.uint8))
-    notes = adjustment.notes + scarce_arm_notes(intake.facts, estimand, len(halves[0]) / N_BAGS)
-    training = describe_training(settings, intake, census, notes)
-    return TreeModel(intake.binner, training, trees, _estimate_nodes(trees, grouped, estimand, intake))
+    # With no split to have been chosen, every row can estimate.
+    estimation = np.arange(N_BAGS) if settings.calibrates and trees.is_leaf[0] else halves[1]
+    groups = np.arange(N_BUCKETS) % _affordable_groups(trees, census, len(estimation) * BUCKETS_PER_BAG)
+    grouped = refill(
+        source, trees, split_bags(estimation, 1), "estimating the leaves", groups.astype(np.uint8)
+    )
+    estimates = _estimate_nodes(trees, grouped, estimand, adjusted)
+    effects = (
+        _calibrated(trees, estimates, grouped, estimand, adjusted)
+        if settings.calibrates
+        else estimates.effects
+    )
+    estimates = replace(estimates, calibrated=effects.clip(-intake.reach, intake.reach))
+    training = describe_training(settings, adjusted)
+    return TreeModel(intake.binner, training, trees, estimates, calibration=uncalibrated(adjusted))

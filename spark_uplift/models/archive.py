@@ -7,7 +7,7 @@ from spark_uplift.errors import InputError
 from spark_uplift.models.base import Model
 from spark_uplift.models.boosting import BoostingModel
 from spark_uplift.models.forest import ForestModel
-from spark_uplift.models.schema import FORMAT_VERSION, Archive, packed
+from spark_uplift.models.schema import FORMAT_VERSION, READABLE_VERSIONS, Archive, packed
 from spark_uplift.models.storage import read_saved
 from spark_uplift.models.tree import TreeModel
 
@@ -18,12 +18,12 @@ MODEL_CLASSES: dict[str, type[Model]] = {
 
 def to_bytes(model: Model) -> bytes:
     """Equal models give equal bytes."""
-    return packed(model.kind, model.binner, model.training, model.arrays())
+    return packed(model.kind, model.binner, model.training, model.arrays)
 
 
 def from_bytes(data: bytes) -> Model:
     saved = Archive(data)
-    return MODEL_CLASSES[saved.kind].read(saved)
+    return MODEL_CLASSES[saved.kind].opened(saved)
 
 
 def read_model(path: str | os.PathLike[str], spark: Any = None) -> tuple[dict[str, Any], Model]:
@@ -35,7 +35,7 @@ def read_model(path: str | os.PathLike[str], spark: Any = None) -> tuple[dict[st
 def opened(path: str | os.PathLike[str], metadata: dict[str, Any], data: bytes | None) -> Model:
     if data is None:
         raise InputError(f"{path} holds an Estimator's parameters, not a model.")
-    if (version := metadata["spark_uplift"].get("format_version")) != FORMAT_VERSION:
+    if (version := metadata["spark_uplift"].get("format_version")) not in READABLE_VERSIONS:
         raise InputError(
             f"The model at {path} has format version {version!r}, and this release reads up to "
             f"{FORMAT_VERSION}. Upgrade spark-uplift."

@@ -5,7 +5,7 @@ import time
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
@@ -13,15 +13,27 @@ import pyarrow as pa
 
 from spark_uplift.bins.features import Binner, Feature
 from spark_uplift.errors import InputError
-from spark_uplift.models.formula import BINS, Formula, ensembles, evaluate
-from spark_uplift.models.schema import FORMAT_VERSION, Archive, Training, packed
+from spark_uplift.models.calibration import Calibration
+from spark_uplift.models.formula import (
+    BINS,
+    Column,
+    Formula,
+    Term,
+    ensembles,
+    evaluate,
+    greatest,
+    least,
+    sums,
+    total,
+)
+from spark_uplift.models.schema import FORMAT_VERSION, Archive, Training, ensemble_arrays, packed
 from spark_uplift.models.scoring import scoring, with_contributions, with_scores
 from spark_uplift.models.storage import write_saved
 from spark_uplift.settings import checked_setting
 from spark_uplift.tables.arrow.table import ArrowTable
 from spark_uplift.tables.frames import as_table, like
 from spark_uplift.tables.stores.replacement import ADD_OVERWRITE
-from spark_uplift.trees.routing import Trees
+from spark_uplift.trees.routing import Ensemble, Trees
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -34,18 +46,63 @@ class Model(ABC):
 
     binner: Binner
     training: Training
+    calibration: Calibration | None = field(default=None, kw_only=True)  # None only in format version 1.
+    # By treatment, 0 where a row had no chance of it in the experiment and else 1. None if every row had.
+    tried: Ensemble | None = field(default=None, kw_only=True)
 
     @abstractmethod
     def formula(self, interval: float | None = None) -> Formula:
         """The scored columns, with intervals at this level if one is given."""
 
     @abstractmethod
-    def arrays(self) -> dict[str, Any]:
-        """What is saved beside the header, by name."""
+    def _own_arrays(self) -> dict[str, Any]: ...
 
     @classmethod
     @abstractmethod
-    def read(cls, saved: Archive) -> Self: ...
+    def _read(cls, saved: Archive) -> Self: ...
+
+    @property
+    def arrays(self) -> dict[str, Any]:
+        """What is saved beside the header, by name."""
+        calibration = self.calibration.arrays() if self.calibration else {}
+        return self._own_arrays() | calibration | (ensemble_arrays("tried", self.tried) if self.tried else {})
+
+    @classmethod
+    def opened(cls, saved: Archive) -> Self:
+        if not saved.has("calibration.limits"):
+            return cls._read(saved)
+        tried = saved.ensemble("tried", saved.n_arms - 1) if saved.has("tried.values") else None
+        return replace(cls._read(saved), calibration=Calibration.read(saved), tried=tried)
+
+    @property
+    def limits(self) -> tuple[float, float] | None:
+        """Of the outcome."""
+        return self.calibration.limits if self.calibration else (0, 1) if self.training.binary else None
+
+    def _finished(
+        self,
+        control: Term,
+        raw: Sequence[Term],
+        intervals: Sequence[tuple[Term, Term]] = (),
+        **others: Column,
+    ) -> Formula:
+        """From each treatment's raw effect and its interval, which stretches to hold the calibrated effect."""
+        effects = self.calibration(raw) if self.calibration else raw
+        if (
+            self.calibration and (self.calibration.slopes != 1).any()
+        ):  # The mean over the arms stays as it was.
+            shares = np.array(self.training.rows[1:]) / sum(self.training.rows)
+            control = total(
+                control,
+                *(share * (old - new) for share, old, new in zip(shares.tolist(), raw, effects, strict=True)),
+            )
+        ends = [
+            (least(lower, own), greatest(upper, own))
+            for (lower, upper), own in zip(intervals, effects, strict=False)
+        ]
+        return Formula.of(
+            self.arms, self.limits, control, effects, ends, sums(self.tried) if self.tried else (), **others
+        )
 
     @property
     def effect_trees(self) -> list[Trees]:
@@ -62,7 +119,7 @@ class Model(ABC):
 
     @property
     def notes(self) -> tuple[str, ...]:
-        """What training found about confounding and overlap."""
+        """What training found about confounding, overlap and outliers."""
         return self.training.notes
 
     @property
@@ -155,7 +212,7 @@ class Model(ABC):
             "defaultParamMap": {},
             "spark_uplift": {"format_version": FORMAT_VERSION},
         }
-        data = packed(self.kind, self.binner, self.training, self.arrays())
+        data = packed(self.kind, self.binner, self.training, self.arrays)
         try:
             write_saved(path, metadata, data, overwrite, spark)
         except InputError as error:  # Its advice is for the Spark ML classes.

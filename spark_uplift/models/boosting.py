@@ -6,7 +6,7 @@ from typing import Any, Self
 import numpy as np
 
 from spark_uplift.models.base import Model
-from spark_uplift.models.formula import Formula, sums
+from spark_uplift.models.formula import Formula, Term, clipped, sums
 from spark_uplift.models.schema import Archive, ensemble_arrays, require
 from spark_uplift.numerics.links import LINKS
 from spark_uplift.trees.routing import Ensemble
@@ -33,20 +33,25 @@ class BoostingModel(Model):
     def formula(self, interval: float | None = None) -> Formula:
         link: Any = LINKS[self.link]  # Its functions take terms as they do arrays.
         share = self.t_learner_share
-        baseline = link.mean(sums(self.baseline)[0])
+
+        def mean(score: Term) -> Term:
+            """Far from the training rows, a score can imply more than any outcome."""
+            return (
+                clipped(link.mean(score), *self.calibration.limits) if self.calibration else link.mean(score)
+            )
+
+        baseline = mean(sums(self.baseline)[0])
         parts = sums(self.absolute)
         if len(self.relative.trees):
             slope = link.slope(baseline)
             parts = [part + slope * own for part, own in zip(parts, sums(self.relative), strict=True)]
         if share:
             baseline, scores = (1 - share) * baseline, sums(self.t_learner)
-            parts = [part + share * link.mean(own) for part, own in zip(parts, scores, strict=True)]
+            parts = [part + share * mean(own) for part, own in zip(parts, scores, strict=True)]
         control, *treated = parts
-        return Formula.of(
-            self.arms, self.training.binary, baseline + control, [part - control for part in treated]
-        )
+        return self._finished(baseline + control, [part - control for part in treated])
 
-    def arrays(self) -> dict[str, Any]:
+    def _own_arrays(self) -> dict[str, Any]:
         return {
             "link": self.link,
             **ensemble_arrays("baseline", self.baseline),
@@ -57,7 +62,7 @@ class BoostingModel(Model):
         }
 
     @classmethod
-    def read(cls, saved: Archive) -> Self:
+    def _read(cls, saved: Archive) -> Self:
         link, share = saved.array("link", str).item(), saved.array("apart_share", np.float64).item()
         require(link in LINKS, "link")
         require(0 <= share <= 1, "apart_share")

@@ -11,13 +11,28 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from spark_uplift.models.formula import BINS, Formula, Term, ensembles, evaluate, ordered, output, total
+from spark_uplift.models.formula import (
+    BINS,
+    Formula,
+    Term,
+    clipped,
+    ensembles,
+    evaluate,
+    ordered,
+    output,
+    total,
+)
 from spark_uplift.models.shapley import TreeShap
+from spark_uplift.numerics.statistics import ratio
 
 
 def _exp_secant(power: np.ndarray, usual: np.ndarray) -> np.ndarray:
     gap = power - usual
     return np.exp(usual) * np.divide(np.expm1(gap), gap, out=np.ones_like(gap), where=gap != 0)
+
+
+def _clip_secant(value: np.ndarray, usual: np.ndarray, *limits: float) -> np.ndarray:
+    return ratio(clipped(value, *limits) - clipped(usual, *limits), value - usual, 1.0)
 
 
 # From the arguments' values in the row, and where every sum is at its mean, to each argument's multiplier.
@@ -29,6 +44,7 @@ _MULTIPLIERS: dict[Any, Callable[[list[Any], list[Any]], Sequence[Any]]] = {
     np.multiply: lambda own, usual: [(own[1] + usual[1]) / 2, (own[0] + usual[0]) / 2],
     np.divide: lambda own, usual: [1 / own[1], -usual[0] / usual[1] / own[1]],
     np.exp: lambda own, usual: [_exp_secant(own[0], usual[0])],
+    clipped: lambda own, usual: [_clip_secant(own[0], usual[0], *own[1:]), 0.0, 0.0],
 }
 
 

@@ -88,16 +88,17 @@ class ForestModel(Model):
         first, *others = (output(totals, n_arms + arm) / weights[arm] for arm in range(n_arms))
         control = self.centre + output(totals, 2 * n_arms) / total(*weights) + first
         widths = Term(self._margins, BINS, totals, interval)
+        effects = [mean - first for mean in others]
         margins = [output(widths, treatment) for treatment in range(n_arms - 1) if interval]
-        return Formula.of(
-            self.arms, self.training.binary, control, [mean - first for mean in others], margins
+        return self._finished(
+            control, effects, [(raw - m, raw + m) for raw, m in zip(effects, margins, strict=False)]
         )
 
-    def arrays(self) -> dict[str, Any]:
+    def _own_arrays(self) -> dict[str, Any]:
         return {**ensemble_arrays("leaves", self.leaves), "centre": float(self.centre), "paired": self.paired}
 
     @classmethod
-    def read(cls, saved: Archive) -> Self:
+    def _read(cls, saved: Archive) -> Self:
         leaves, paired = (
             saved.ensemble("leaves", 2 * saved.n_arms + 1),
             saved.array("paired", np.bool_).item(),

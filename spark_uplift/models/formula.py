@@ -81,6 +81,11 @@ def least(*values: Any) -> np.ndarray:
 
 
 @operation
+def clipped(value: np.ndarray, lowest: float, highest: float) -> np.ndarray:
+    return np.clip(value, lowest, highest)
+
+
+@operation
 def argmax(*values: Any) -> np.ndarray:
     """Among equals the first wins."""
     top, position = values[0], np.zeros(np.shape(values[-1]), np.int32)
@@ -127,9 +132,9 @@ def ensembles(results: Iterable[Term]) -> dict[Term, Ensemble]:
     return {term: term.arguments[0] for term in ordered(results) if term.function is add_up}
 
 
-def possible_rate(control: Any, effects: Sequence[Any]) -> Any:
-    """Keeps rates within 0 and 1 by moving the level rather than the effects, which are the better known."""
-    return least(greatest(control, -least(0, *effects)), 1 - greatest(0, *effects))
+def possible_level(control: Any, effects: Sequence[Any], limits: tuple[float, float]) -> Any:
+    """Keeps outcomes within their limits by moving the level rather than the effects, which are the better known."""
+    return least(greatest(control, limits[0] - least(0, *effects)), limits[1] - greatest(0, *effects))
 
 
 class Column(NamedTuple):
@@ -153,28 +158,32 @@ class Formula(NamedTuple):
     def of(
         cls,
         arms: tuple[str, ...],
-        binary: bool,
+        limits: tuple[float, float] | None,
         control: Term,
         effects: Sequence[Term],
-        margins: Sequence[Term] = (),
+        intervals: Sequence[tuple[Term, Term]] = (),
+        tried: Sequence[Term] = (),
         **others: Column,
     ) -> Self:
-        """From the outcome without treatment, each treatment's effect, and half its interval's width."""
-        uplift, best = greatest(*effects), argmax(*effects)
-        control = possible_rate(control, effects) if binary else control
+        """From the outcome without treatment, and for each treatment its effect, its interval, and 0 if the row
+        had no chance of it. That needs `limits`, the outcome's."""
+        uplift, ranked = greatest(*effects), effects
+        if tried and limits:
+            penalty = 4 * (limits[1] - limits[0])  # More than any two effects can differ by.
+            ranked = [effect + (flag - 1) * penalty for effect, flag in zip(effects, tried, strict=True)]
+            others |= {"arm_tried": Column(tried, keys=arms[1:])}
+        best = argmax(*ranked)
+        control = possible_level(control, effects, limits) if limits else control
         outcomes = [control, *(control + effect for effect in effects)]
-        if binary:
-            outcomes = [least(greatest(outcome, 0), 1) for outcome in outcomes]
         columns = {
-            "uplift": Column([uplift]),
-            "best_arm": Column([argmax(0, *effects)], labels=arms),
+            "uplift": Column([choose(best, *effects) if tried else uplift]),
+            "best_arm": Column([argmax(0, *ranked)], labels=arms),
             "arm_uplift": Column(effects, keys=arms[1:]),
-            "arm_outcome": Column(outcomes, keys=arms),
+            "arm_outcome": Column([clipped(one, *limits) if limits else one for one in outcomes], keys=arms),
             **others,
         }
-        if margins:
-            margin = choose(best, *margins)
-            columns |= {"uplift_lower": Column([uplift - margin]), "uplift_upper": Column([uplift + margin])}
+        for name, ends in zip(("uplift_lower", "uplift_upper"), zip(*intervals, strict=True), strict=False):
+            columns[name] = Column([choose(best, *ends)])
         return cls(effects, best, columns)
 
     @property

@@ -19,7 +19,8 @@ from spark_uplift.bins.layout import N_BINS, NOTHING_RIGHT
 from spark_uplift.settings import MAX_DEPTH
 from spark_uplift.trees.routing import Ensemble, Trees
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+READABLE_VERSIONS = (1, 2)  # Version 2 only adds arrays.
 
 _MOST_BYTES = 4 << 30
 _NODE = np.dtype([("left", "u4"), ("levels", "u4"), ("feature", "u2"), ("shift", "u1"), ("threshold", "u1")])
@@ -142,6 +143,9 @@ class Archive:
         require(len(set(arms)) == self.n_arms >= 2 and all(isinstance(arm, str) for arm in arms), "arms")
         require(len(self.training.rows) == self.n_arms, "rows")
         require(len(self.training.importances) == len(self.binner.features), "importances")
+
+    def has(self, name: str) -> bool:
+        return name in self._arrays
 
     def array(self, name: str, dtype: Any, *shape: int | None) -> np.ndarray:
         """None stands for any length. Floats must be finite."""

@@ -88,6 +88,7 @@ def scoring(table: Table, model: Any) -> tuple[Reads, Callable[[Batch], list[np.
         "best_arm": NewColumn("best_arm", labels=arms),
         "arm_uplift": NewColumn("arm_uplift", keys=arms[1:], facts=facts),
         "arm_outcome": NewColumn("arm_outcome", keys=arms),
+        "arm_tried": NewColumn("arm_tried", keys=arms[1:]),
         "leaf": NewColumn("leaf", np.int32),
     }
     added = [special.get(name) or NewColumn(name, facts=facts) for name in names]

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 from spark_uplift.models.base import Model
-from spark_uplift.models.formula import Column, Formula, possible_rate, sums
+from spark_uplift.models.formula import Column, Formula, possible_level, sums
 from spark_uplift.models.rules import node_rules
 from spark_uplift.models.schema import Archive, require, trees_arrays
 from spark_uplift.numerics.statistics import t_quantiles
@@ -28,9 +28,14 @@ class NodeEstimates:
     effects: np.ndarray  # [node, treatment], as are the standard errors and their degrees of freedom
     errors: np.ndarray
     freedom: np.ndarray
+    calibrated: np.ndarray  # The effects that are predicted.
 
-    def margins(self, level: float) -> np.ndarray:
-        return self.errors * t_quantiles(level, self.freedom)
+    def intervals(self, level: float) -> tuple[np.ndarray, np.ndarray]:
+        """Around the effects as they were measured, and wide enough to hold the calibrated ones."""
+        margins = self.errors * t_quantiles(level, self.freedom)
+        return np.minimum(self.effects - margins, self.calibrated), np.maximum(
+            self.effects + margins, self.calibrated
+        )
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -59,15 +64,15 @@ class TreeModel(Model):
 
     def formula(self, interval: float | None = None) -> Formula:
         known, leaves, n_treatments = self.estimates, self.trees.is_leaf, len(self.arms) - 1
-        margins = [known.margins(interval)] if interval else []
-        values = np.column_stack([self.segment_of, known.control, known.effects, *margins])[leaves]
+        ends = known.intervals(interval) if interval else ()
+        values = np.column_stack([self.segment_of, known.control, known.calibrated, *ends])[leaves]
         leaf, control, *rest = sums(
             Ensemble(self.trees, values, np.maximum(known.rows[leaves].sum(axis=1), 1.0))
         )
-        estimates = control, rest[:n_treatments], rest[n_treatments:]
-        return Formula.of(self.arms, self.training.binary, *estimates, leaf=Column([leaf], integer=True))
+        intervals = list(zip(rest[n_treatments:], rest[2 * n_treatments :], strict=False))
+        return self._finished(control, rest[:n_treatments], intervals, leaf=Column([leaf], integer=True))
 
-    def arrays(self) -> dict[str, Any]:
+    def _own_arrays(self) -> dict[str, Any]:
         return {
             **trees_arrays("trees", self.trees),
             "estimates.rows": self.estimates.rows,
@@ -75,19 +80,21 @@ class TreeModel(Model):
             "estimates.effects": self.estimates.effects,
             "estimates.errors": self.estimates.errors,
             "estimates.freedom": self.estimates.freedom,
-        }
+        } | ({"estimates.calibrated": self.estimates.calibrated} if self.calibration else {})
 
     @classmethod
-    def read(cls, saved: Archive) -> Self:
+    def _read(cls, saved: Archive) -> Self:
         trees = saved.trees("trees")
         require(len(trees) == 1, "trees")
         n_nodes, n_arms = len(trees.nodes), saved.n_arms
+        calibrated = "estimates.calibrated" if saved.has("calibration.limits") else "estimates.effects"
         estimates = NodeEstimates(
             rows=saved.array("estimates.rows", np.int64, n_nodes, n_arms),
             control=saved.array("estimates.control", np.float64, n_nodes),
             effects=saved.array("estimates.effects", np.float64, n_nodes, n_arms - 1),
             errors=saved.array("estimates.errors", np.float64, n_nodes, n_arms - 1),
             freedom=saved.array("estimates.freedom", np.float64, n_nodes, n_arms - 1),
+            calibrated=saved.array(calibrated, np.float64, n_nodes, n_arms - 1),
         )
         return cls(saved.binner, saved.training, trees, estimates)
 
@@ -96,9 +103,15 @@ class TreeModel(Model):
 
     def outline(self, interval: float | None = None) -> list[OutlineNode]:
         """Every node, depth first."""
-        trees, known, margins = self.trees, self.estimates, self.estimates.margins(self._level(interval))
+        trees, known, (lower, upper) = (
+            self.trees,
+            self.estimates,
+            self.estimates.intervals(self._level(interval)),
+        )
         controls = (
-            possible_rate(known.control, list(known.effects.T)) if self.training.binary else known.control
+            possible_level(known.control, list(known.calibrated.T), self.limits)
+            if self.limits
+            else known.control
         )
         rules = node_rules(trees, self.features)
         return [
@@ -107,9 +120,9 @@ class TreeModel(Model):
                 *rules[node],
                 rows=tuple(known.rows[node].tolist()),
                 control=float(controls[node]),
-                effect=tuple(known.effects[node].tolist()),
-                lower=tuple((known.effects[node] - margins[node]).tolist()),
-                upper=tuple((known.effects[node] + margins[node]).tolist()),
+                effect=tuple(known.calibrated[node].tolist()),
+                lower=tuple(lower[node].tolist()),
+                upper=tuple(upper[node].tolist()),
                 leaf=int(self.segment_of[node]) if trees.is_leaf[node] else None,
             )
             for node in self._depth_first
@@ -127,14 +140,15 @@ class TreeModel(Model):
         for node in self.outline(interval):
             if node.leaf is None:
                 continue
-            best = int(np.argmax(node.effect))
+            tried = np.array(node.rows[1:]) >= (self.tried is not None)
+            best = int(np.argmax(np.where(tried | ~tried.any(), node.effect, -np.inf)))
             row = {
                 "leaf": node.leaf,
                 "rule": node.rule,
                 "rows": sum(node.rows),
                 "control_outcome": node.control,
             }
-            row["best_arm"] = self.arms[best + 1 if node.effect[best] > 0 else 0]
+            row["best_arm"] = self.arms[best + 1 if node.effect[best] > 0 and tried[best] else 0]
             named = [(f"_{arm}", k) for k, arm in enumerate(self.arms[1:]) if len(self.arms) > 2]
             for suffix, k in [("", best), *named]:
                 names = (f"uplift{suffix}", f"uplift_lower{suffix}", f"uplift_upper{suffix}")

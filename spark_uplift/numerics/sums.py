@@ -1,5 +1,6 @@
 """Floating-point sums of rows by cell."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -36,6 +37,12 @@ def _read_only(values: np.ndarray) -> np.ndarray:
 
 def _unsigned(index: np.ndarray) -> np.ndarray:
     return index if index.dtype == np.uint8 else index.astype(np.uint32, copy=False)
+
+
+def addable(values: np.ndarray, largest: float, n_rows: int) -> np.ndarray:
+    """Rounded so that any sum of `n_rows` values up to `largest` is exact, and so the same in any order."""
+    unit = math.ldexp(1.0, max(math.frexp(largest * n_rows)[1] - 52, -1000))
+    return np.rint(values / unit) * unit
 
 
 def sums_by(

@@ -81,6 +81,8 @@ class _Choices:
         require(self.rules, batch)
         costs = self.prices.costs(batch)
         nets = self.prices.value(batch) * self.effects(batch) - costs
+        if self.effects.tried_reads:  # A treatment that gains nothing is never chosen.
+            nets = nets * self.effects.tried(batch)
         return Options(nets, np.broadcast_to(costs, nets.shape), np.asarray(batch.get("tie", [])))
 
     def best(self, batch: Batch) -> list[np.ndarray]:
@@ -137,7 +139,7 @@ def allocate(
     """Add a column `action`: the arm to give each row, or the control's name for no treatment.
 
     A treatment's net gain is `value` times its predicted effect, less its cost. No row gets a treatment
-    without a net gain, so part of the budget may stay unspent.
+    without a net gain, so part of the budget may stay unspent, nor one that `arm_tried` says it had no chance of.
 
     Args:
         scored: What a model's `transform` returned, or any table with predicted effects.

@@ -1,7 +1,8 @@
 """Reading what a model predicted for each treatment."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -13,7 +14,16 @@ from spark_uplift.tables.rules import Rule, Within, bounded, values_in
 from spark_uplift.tables.table import Batch, Table
 
 ScoreColumns = str | Mapping[Any, str]  # One column, or one for each treatment.
-MODEL_OUTPUT = ("uplift", "best_arm", "arm_uplift", "arm_outcome", "leaf", "uplift_lower", "uplift_upper")
+MODEL_OUTPUT = (
+    "uplift",
+    "best_arm",
+    "arm_uplift",
+    "arm_outcome",
+    "leaf",
+    "uplift_lower",
+    "uplift_upper",
+    "arm_tried",
+)
 LARGEST = 1e100
 _AGREEMENT = 1e-6  # Allows for a column that was stored in single precision.
 
@@ -75,8 +85,16 @@ def by_treatment(name: str, given: Mapping[Any, Any], treatments: Sequence[str])
     return [named[arm] for arm in treatments]
 
 
-def _is_greatest(uplift: np.ndarray, *effects: np.ndarray) -> np.ndarray:
-    return np.isclose(uplift, np.max(effects, axis=0), rtol=_AGREEMENT, atol=0)
+def among_tried(values: np.ndarray, tried: np.ndarray) -> np.ndarray:
+    """[treatment, row], with minus infinity for a treatment that the row had no chance of, unless that is all."""
+    return np.where(tried | ~tried.any(axis=0), values, -np.inf)
+
+
+def _is_greatest(n_treatments: int, uplift: np.ndarray, *entries: np.ndarray) -> np.ndarray:
+    effects, tried = np.array(entries[:n_treatments]), np.array(entries[n_treatments:]) > 0
+    return np.isclose(
+        uplift, (among_tried(effects, tried) if len(tried) else effects).max(axis=0), rtol=_AGREEMENT, atol=0
+    )
 
 
 @dataclass(frozen=True)
@@ -85,6 +103,7 @@ class Effects:
 
     reads: list[Expression]
     rules: list[Rule]
+    tried_reads: list[Expression] = field(default_factory=list)  # One for each treatment, or none.
 
     @classmethod
     def of_columns(cls, table: Table, names: Sequence[str]) -> Self:
@@ -94,6 +113,14 @@ class Effects:
 
     @classmethod
     def of(cls, table: Table, score_col: ScoreColumns, treatments: Sequence[str]) -> Self:
+        effects = cls._of(table, score_col, treatments)
+        if not is_map(table, "arm_tried") or len(effects.reads) < len(treatments):
+            return effects
+        tried = entry_rules(table, "arm_tried", treatments)
+        return replace(effects, rules=effects.rules + tried, tried_reads=[rule.reads[0] for rule in tried])
+
+    @classmethod
+    def _of(cls, table: Table, score_col: ScoreColumns, treatments: Sequence[str]) -> Self:
         if not isinstance(score_col, str):
             return cls.of_columns(table, by_treatment("score_col", score_col, treatments))
         if not uses_arm_uplift(table, score_col):
@@ -107,10 +134,11 @@ class Effects:
         known = model_facts(table, score_col).get("arms", [])[1:] or map_keys(table, "arm_uplift")
         if len(known) <= 1 and len(treatments) == 1:
             return score
-        everyone = entry_rules(table, "arm_uplift", known or treatments)
+        maps = ["arm_uplift", *["arm_tried"] * is_map(table, "arm_tried")]
+        everyone = [rule for name in maps for rule in entry_rules(table, name, known or treatments)]
         agreement = Rule(
             (*score.reads, *(rule.reads[0] for rule in everyone)),
-            _is_greatest,
+            partial(_is_greatest, len(known or treatments)),
             f"Column {score_col!r} is not the greatest effect in 'arm_uplift'",
             "One of them was changed after scoring. To use the map, set score_col to 'arm_uplift'. To use effects "
             "of your own, give score_col a column for each treatment, or drop 'arm_uplift'.",
@@ -120,3 +148,8 @@ class Effects:
     def __call__(self, batch: Batch) -> np.ndarray:
         """[treatment, row]"""
         return np.stack([values_in(batch, read) for read in self.reads])
+
+    def tried(self, batch: Batch) -> np.ndarray:
+        """[treatment, row] or [treatment, 1]: whether the row had a chance of it in the experiment."""
+        flags = [values_in(batch, read) > 0 for read in self.tried_reads]
+        return np.stack(flags) if flags else np.ones((len(self.reads), 1), bool)

@@ -51,6 +51,8 @@ class Units:
     def span(self, value: float, lower: float, upper: float) -> str:
         if math.isnan(value):
             return "too few rows"
+        if math.isnan(lower):
+            return f"{self.number(value, '+')} (too few ids)"
         return f"{self.number(value, '+')} ({self.number(lower, '+')} to {self.number(upper, '+')})"
 
 

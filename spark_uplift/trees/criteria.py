@@ -4,12 +4,14 @@
 """
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from spark_uplift.bins.layout import ROWS, SQUARES, SUM, WEIGHT
 from spark_uplift.numerics.jit import inline, kernel
+from spark_uplift.settings import MAX_ARMS
 from spark_uplift.trees.targets import Target
 
 # The first nine are in the order of settings.CRITERIA. The last three are boosting's own.
@@ -19,6 +21,10 @@ FOR_BINARY_OUTCOMES = (KL, ED, CHI2, DDP, IDDP)
 FREE_LEVELS = 4  # Sorting this many levels gains no more by chance than an ordered feature does.
 _TINY = 1e-300
 _LEVEL_PRIOR_ROWS = 5.0  # Shrinks a rare level towards the middle of the order.
+
+
+def arm_flags(arms: Sequence[int]) -> np.ndarray:
+    return np.isin(np.arange(MAX_ARMS + 1), arms)
 
 
 @inline
@@ -42,6 +48,8 @@ def _effect(sums: np.ndarray, arm: int) -> float:
 @inline
 def _variance(sums: np.ndarray, arm: int) -> float:
     """Of one row, dividing by the number of rows."""
+    if sums[arm, WEIGHT] <= 0:
+        return 0.0
     return max(sums[arm, SQUARES] / sums[arm, WEIGHT] - mean(sums, arm) ** 2, 0.0)
 
 
@@ -53,10 +61,18 @@ def _effect_noise(sums: np.ndarray, arm: int, shares: np.ndarray) -> float:
 
 
 @inline
+def _on_both_sides(options: Any, left: np.ndarray, right: np.ndarray, arm: int) -> bool:
+    enough = min(left[arm, ROWS], right[arm, ROWS]) >= options.min_arm
+    return enough and min(left[arm, WEIGHT], right[arm, WEIGHT]) > 0
+
+
+@inline
 def _causal(options: Any, left: np.ndarray, right: np.ndarray, node: np.ndarray) -> float:
     """Athey and Imbens, with effects measured from the node's own, so that a constant effect gains nothing."""
     gain = 0.0
     for arm in range(1, len(node)):
+        if options.optional[arm] and not _on_both_sides(options, left, right, arm):
+            continue
         effect = _effect(node, arm)
         gain += total(left, WEIGHT) * (_effect(left, arm) - effect) ** 2
         gain += total(right, WEIGHT) * (_effect(right, arm) - effect) ** 2
@@ -218,9 +234,12 @@ class ArmCriterion(NamedTuple):
     control_emphasis: float = 1.0
     shrinkage: float = 0.0  # Boosting: the ridge, in weight. cts: the parent's weight, in rows.
     noise: float = 0.0  # Boosting: the gain that one fitted parameter makes by chance.
+    # causal and boosting: the treatments that a child may lack, as they are scarce or ran in only some rows.
+    optional: np.ndarray = arm_flags(())
 
     def splittable(self, sums: np.ndarray, target: Target) -> np.ndarray:
-        return sums[..., ROWS].min(axis=1) >= 2 * self.min_arm
+        enough = sums[..., ROWS] >= 2 * self.min_arm
+        return (enough | self.optional[: sums.shape[1]]).all(axis=1)
 
     def priors(self, sums: np.ndarray, target: Target, parents: np.ndarray | None) -> np.ndarray:
         return np.empty((len(sums), 0))
@@ -229,8 +248,8 @@ class ArmCriterion(NamedTuple):
         allowed = True
         for arm in range(len(node)):
             rows, weight = left[arm, ROWS], left[arm, WEIGHT]
-            allowed &= min(rows, node[arm, ROWS] - rows) >= self.min_arm
-            allowed &= (weight > 0) & (weight < node[arm, WEIGHT])
+            enough = min(rows, node[arm, ROWS] - rows) >= self.min_arm
+            allowed &= (enough & (weight > 0) & (weight < node[arm, WEIGHT])) | self.optional[arm]
         return allowed
 
     def gain(self, left: np.ndarray, right: np.ndarray, node: np.ndarray, prior: np.ndarray) -> float:

@@ -5,8 +5,8 @@ kind of treatment or outcome is a new subclass. Sums here are real, and their la
 """
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -23,6 +23,7 @@ from spark_uplift.trees.criteria import (
     FREE_LEVELS,
     ArmCriterion,
     ExpectedResponse,
+    arm_flags,
     shrink_means,
 )
 from spark_uplift.trees.estimates import GroupedMeans, arm_means, over_control
@@ -32,6 +33,8 @@ from spark_uplift.trees.targets import COUNTED, RAW_SUM, OutcomeSums, Target
 
 _COARSE_RANGE = 200  # In spreads, as is the next.
 _WILD = 1000
+_FEWEST_LEAVES = 8
+_BORROWED_WEIGHT = 1e-6
 
 
 class NodeEffects(NamedTuple):
@@ -51,10 +54,9 @@ class Estimand(ABC):
         """Whether the adjustment should fit a baseline, for the target to take off the outcome."""
         return True
 
-    @property
-    def arm_rows_needed(self) -> int:
-        """The rows of each arm without which no leaf is made."""
-        return 0
+    def allowing(self, partial_arms: np.ndarray, rows: np.ndarray) -> Self:
+        """For an experiment whose `partial_arms` ran in only some rows. Its arms have `rows` to choose splits with."""
+        return self
 
     @abstractmethod
     def require(self, facts: Experiment, outcome_col: str) -> None:
@@ -97,7 +99,7 @@ def _baseline_sums(sums: np.ndarray) -> np.ndarray:
 
 @dataclass(frozen=True)
 class ArmMeans(Estimand):
-    """Each treatment's mean outcome less the control's. The fields but the last are ArmCriterion's."""
+    """Each treatment's mean outcome less the control's. Most fields are ArmCriterion's."""
 
     code: int = CAUSAL
     min_arm: int = 1
@@ -105,14 +107,17 @@ class ArmMeans(Estimand):
     normalize: bool = True
     control_emphasis: float = 1.0
     coarse: bool = False  # Whether splits may be chosen from rounded outcomes, where little is lost.
+    optional: tuple[int, ...] = ()
 
     @property
     def takes_baseline(self) -> bool:
         return self.code not in FOR_BINARY_OUTCOMES
 
-    @property
-    def arm_rows_needed(self) -> int:
-        return self.min_arm
+    def allowing(self, partial_arms: np.ndarray, rows: np.ndarray) -> Self:
+        """A leaf may lack such an arm, or a tiny one, which would hide what the others show."""
+        tiny = (rows < _FEWEST_LEAVES * self.min_arm) & (10 * rows < rows[1:].max())
+        optional = np.flatnonzero((partial_arms | tiny)[1:]) + 1
+        return replace(self, optional=tuple(optional.tolist())) if self.code == CAUSAL else self
 
     def require(self, facts: Experiment, outcome_col: str) -> None:
         if self.code in FOR_BINARY_OUTCOMES and not facts.binary:
@@ -141,7 +146,11 @@ class ArmMeans(Estimand):
 
     def rules(self, shares: np.ndarray, min_leaf: int) -> Rules:
         options = self.variance_penalty, self.normalize, self.control_emphasis
-        return Rules(min_leaf, 0.0, ArmCriterion(self.code, self.min_arm, shares, *options))
+        return Rules(
+            min_leaf,
+            0.0,
+            ArmCriterion(self.code, self.min_arm, shares, *options, optional=arm_flags(self.optional)),
+        )
 
     def effects(self, sums: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return over_control(arm_means(sums)), _with_control(sums[..., WEIGHT] > 0)
@@ -174,9 +183,18 @@ class ArmMeans(Estimand):
         )
 
     def leaf_values(self, trees: Trees, sums: np.ndarray) -> np.ndarray:
-        """Sums per row, in ForestModel's layout. A leaf that lacks an arm takes an ancestor's."""
-        in_tree = sums[trees.nearest_ancestor(trees.depth == 0), :, WEIGHT] > 0
-        leaves = sums[trees.nearest_ancestor(((sums[..., WEIGHT] > 0) == in_tree).all(axis=1))[trees.is_leaf]]
+        """Sums per row, in ForestModel's layout. A leaf that lacks an arm takes an ancestor's. If that arm is
+        optional it takes only the effect, with a weight that counts where no other tree has the arm."""
+        present, optional = sums[..., WEIGHT] > 0, arm_flags(self.optional)[: sums.shape[1]]
+        in_tree = present[trees.nearest_ancestor(trees.depth == 0)]
+        givers = trees.nearest_ancestor(((present == in_tree) | optional).all(axis=1))[trees.is_leaf]
+        leaves, means = sums[givers], arm_means(sums)
+        for arm in self.optional:
+            lacking = np.flatnonzero(in_tree[givers, arm] & ~present[givers, arm])
+            giver = trees.nearest_ancestor(present[:, arm])[givers[lacking]]
+            leaves[lacking, arm, WEIGHT] = weight = _BORROWED_WEIGHT * leaves[lacking, 0, WEIGHT]
+            borrowed = weight * (means[givers[lacking], 0] + means[giver, arm] - means[giver, 0])
+            leaves[lacking, arm, SUM] = leaves[lacking, arm, RAW_SUM] = borrowed
         values = np.column_stack([leaves[..., WEIGHT], leaves[..., SUM], _baseline_sums(leaves)])
         return ratio(values, leaves[..., ROWS].sum(axis=1, keepdims=True))
 
@@ -187,10 +205,6 @@ class ShrunkMeans(ArmMeans):
 
     code: int = CTS
     shrinkage: float = 0.0  # The parent's weight, in rows.
-
-    @property
-    def arm_rows_needed(self) -> int:
-        return 0
 
     def rules(self, shares: np.ndarray, min_leaf: int) -> Rules:
         criterion = ExpectedResponse(self.code, self.min_arm, shares, shrinkage=self.shrinkage)

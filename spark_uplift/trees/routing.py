@@ -280,12 +280,14 @@ def used_features(forests: Sequence[Trees]) -> np.ndarray:
 
 
 @kernel
-def _add_up(router: Router, leaf_number: Any, values: np.ndarray, bins: Any, path: Path, totals: Any) -> None:
+def _add_up(
+    router: Router, leaf_number: Any, values: np.ndarray, used: Any, bins: Any, path: Path, totals: Any
+) -> None:
     width = values.shape[1]
     for start in range(0, bins.shape[1], CHUNK_ROWS):
         stop = min(start + CHUNK_ROWS, bins.shape[1])
         out = totals[start:stop]
-        for tree in range(len(router.depth)):
+        for tree in used:
             route(router, tree, bins, start, stop, path)
             numbers = leaf_number[router.start[tree] :]
             if width > _MOST_NARROW_OUTPUTS:
@@ -317,8 +319,10 @@ class Ensemble:
     def scaled(self, factor: float) -> Self:
         return type(self)(self.trees, self.values * factor, self.cover)
 
-    def add_to(self, totals: np.ndarray, bins: np.ndarray) -> np.ndarray:
-        _add_up(self.trees.router, self.trees.leaf_number, self.values, bins, Path.empty(), totals)
+    def add_to(self, totals: np.ndarray, bins: np.ndarray, used: np.ndarray | None = None) -> np.ndarray:
+        """`used` lists the trees, if not all count."""
+        used = np.arange(len(self.trees)) if used is None else used
+        _add_up(self.trees.router, self.trees.leaf_number, self.values, used, bins, Path.empty(), totals)
         return totals
 
     def add_up(self, bins: np.ndarray) -> np.ndarray:

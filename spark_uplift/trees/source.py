@@ -59,12 +59,3 @@ class Source:
         cls, blocks: list[Block], profile: BinProfile, target: Target, n_arms: int, n_workers: int
     ) -> Self:
         return cls(LocalSnapshot(blocks, bag_tally(target, n_arms), n_workers), profile, target)
-
-    def rewritten(
-        self, rewrite: Callable[[Block], Block], target: Target, keeps_shard_keys: bool, step: str
-    ) -> Self:
-        """The same rows with new values. This source must not be used afterwards."""
-        snapshot = self.snapshot.rewritten(
-            rewrite, step, bag_tally(target, self.census.n_arms), keeps_shard_keys
-        )
-        return type(self)(snapshot, self.profile, target)

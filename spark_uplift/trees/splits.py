@@ -97,7 +97,9 @@ def _sort_levels(order: np.ndarray, keys: np.ndarray) -> None:
 
 
 @inline
-def _best_prefix(rules: Rules, search: Search, index: int, histogram: Any, order: Any, penalty: float) -> Any:
+def _best_prefix(
+    rules: Rules, search: Search, index: int, histogram: Any, order: Any, penalty: float, discount: float
+) -> Any:
     """The gain and length of the best prefix of `order` to send left, noting its sums. 0 if none wins."""
     sums, running, units, prior = search.sums[index], search.running, search.units, search.priors[index]
     left, right, node = search.real[0], search.real[1], search.real[2]
@@ -120,7 +122,7 @@ def _best_prefix(rules: Rules, search: Search, index: int, histogram: Any, order
             for channel in range(len(units)):
                 left[arm, channel] = running[arm, channel] * units[channel]
                 right[arm, channel] = (sums[arm, channel] - running[arm, channel]) * units[channel]
-        gain = _gain(rules.criterion, left, right, node, prior) - penalty
+        gain = (_gain(rules.criterion, left, right, node, prior) - penalty) * discount
         if gain > to_beat:
             to_beat, length = gain, position + 1
             for arm in range(n_arms):
@@ -146,12 +148,19 @@ def _record(best: Any, order: np.ndarray, length: int, categorical: bool, mostly
 
 @kernel
 def scan_feature(
-    rules: Rules, search: Search, index: int, histogram: Any, n_occupied: int, feature: int, categorical: bool
+    rules: Rules,
+    search: Search,
+    index: int,
+    histogram: Any,
+    n_occupied: int,
+    feature: int,
+    profile: BinProfile,
 ) -> None:
     """Improve node `index`'s split from `histogram[arm, bin, channel]`. The first of equal gains wins."""
     order, node, best = search.occupied[:n_occupied], search.real[2], search.best[index]
     if n_occupied < 2:
         return
+    categorical, discount = profile.categorical[feature], 1 / profile.inflation[feature]
     _write_real(search.sums[index], search.units, node)
     # Levels are tried in the criterion's orders; missing values first, and then last.
     n_orders = _n_orders(rules.criterion, node) if categorical else 1 + (order[0] == MISSING_BIN)
@@ -169,7 +178,7 @@ def scan_feature(
             order[-1] = MISSING_BIN
         # Missing values alone against the rest was the first order's first candidate.
         candidates = order[:-1] if attempt and not categorical else order
-        gain, length = _best_prefix(rules, search, index, histogram, candidates, penalty)
+        gain, length = _best_prefix(rules, search, index, histogram, candidates, penalty, discount)
         if length:
             best.gain, best.feature = gain, feature
             mostly_right = 2 * _n_rows(search.left_sums[index]) < _n_rows(search.sums[index])
@@ -204,4 +213,4 @@ def scan_swept(
                         rest -= histogram[arm, value, channel]
                     histogram[arm, dominant, channel] = rest
             n_occupied = list_occupied(histogram, n_bins, search.occupied)
-            scan_feature(rules, search, index, histogram, n_occupied, feature, profile.categorical[feature])
+            scan_feature(rules, search, index, histogram, n_occupied, feature, profile)

@@ -149,9 +149,7 @@ def _split_nodes(
                     n_occupied = _list_from_rows(rows, members, feature, words, search.occupied)
                 else:
                     n_occupied = list_occupied(histogram, profile.n_bins[feature], search.occupied)
-                scan_feature(
-                    rules, search, index, histogram, n_occupied, feature, profile.categorical[feature]
-                )
+                scan_feature(rules, search, index, histogram, n_occupied, feature, profile)
                 for arm in range(len(histogram)):
                     for value in search.occupied[:n_occupied]:
                         for channel in range(len(rows.units)):

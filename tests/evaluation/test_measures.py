@@ -9,7 +9,7 @@ from sklearn.metrics import roc_auc_score
 from sklift.metrics import qini_auc_score, uplift_at_k, uplift_auc_score
 
 from spark_uplift.bins.blocks import Block
-from spark_uplift.evaluation.delta_method import Confidence
+from spark_uplift.evaluation.delta_method import Confidence, Figure
 from spark_uplift.evaluation.score_bins import BIN_SHARE, census, fine_bins
 from spark_uplift.numerics.rank_keys import rank_keys, scores_of
 
@@ -79,7 +79,8 @@ def test_the_average_effect_has_the_two_sample_interval():
 
 @pytest.mark.parametrize("freedom", [1, 2, 3, 8, 500])
 def test_critical_values_are_students(freedom):
-    assert Confidence(0.95, freedom + 2).margin(freedom / (freedom + 2)) == pytest.approx(
+    figure = Figure(np.zeros(()), np.ones((1, 1)), {"products": np.full((1, 1, 1), freedom / (freedom + 2))})
+    assert Confidence(0.95, freedom + 2).margin(figure) == pytest.approx(
         stats.t.isf(0.025, freedom), rel=2e-3
     )
 

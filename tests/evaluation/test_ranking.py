@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -85,11 +86,10 @@ def test_divergences_equal_their_definitions(method):
 )
 @pytest.mark.parametrize("n", [307, 10_000])
 def test_the_filters_agree_with_causalml(method, theirs, order, slack, n):
-    peer = pytest.importorskip("causalml.feature_selection.filters").FilterSelect()
     frame = local("logistic", n)[[*ALL_36[7:19], "treatment", "outcome"]]
-    wanted = peer.get_importance(frame, ALL_36[7:19], "outcome", theirs, "treatment", 0, 1, 10, order=order)
-    wanted = wanted.set_index("feature").score.astype(float)
-    assert (ranked(frame, method, order).score - wanted).abs().max() < slack * wanted.max()
+    recorded = json.loads(Path(__file__).with_name("causalml_scores.json").read_text())["scores"]
+    wanted = pd.Series(recorded[f"{theirs}, order {order}, {n} rows"])
+    assert (ranked(frame, method, order).score[wanted.index] - wanted).abs().max() < slack * wanted.max()
 
 
 @pytest.mark.parametrize("method", ["causal", "kl", "ed", "chi2"])
@@ -97,8 +97,8 @@ def test_the_uplift_features_lead_for_the_bin_filters(method):
     assert set(ranked(local("logistic", 50_000), method, batch_rows=10_000).index[:6]) == UPLIFT_FEATURES
 
 
-def test_the_uplift_features_lead_for_the_forest(spark):
-    ranking = rank_features(logistic(spark, 20_000), ALL_36, method="forest", num_trees=60, max_depth=8)
+def test_the_uplift_features_lead_for_the_forest():
+    ranking = rank_features(local("logistic", 20_000), ALL_36, method="forest", num_trees=60, max_depth=8)
     assert list(ranking) == ["feature", "score"] and set(ranking.feature[:6]) == UPLIFT_FEATURES
 
 
@@ -116,7 +116,7 @@ def test_the_default_score_is_standard_normal_where_the_effect_is_constant(outco
     scores = ranked(
         pd.DataFrame(columns | {"treatment": treatment, "outcome": y}), "causal", batch_rows=n
     ).score
-    assert abs(scores.mean()) < 0.7 and 0.6 < scores.std() < 1.5 and scores.max() < 3.5
+    assert -0.8 < scores.mean() < 0.3 and 0.6 < scores.std() < 1.5 and scores.max() < 3.5
 
 
 @pytest.mark.parametrize("freedom", [1, 9, 200])
@@ -127,13 +127,18 @@ def test_z_is_the_normal_deviate_of_a_chi_square(freedom, z):
     )
 
 
-@pytest.mark.parametrize("method", FILTERS)
+def test_the_default_score_ignores_row_order():
+    frame = experiment()
+    pd.testing.assert_frame_equal(ranked(frame.sort_values("x5"), "causal", 1, 411), ranked(frame, "causal"))
+
+
+@pytest.mark.parametrize("method", FILTERS[1:])
 def test_scores_ignore_row_order_and_the_features_origins(method):
     frame = experiment()
     moved = frame.sort_values("x5").assign(
         x6=lambda rows: rows.x6 * 1e3 + 1e9, x2=lambda rows: rows.x2 + 10**15
     )
-    if method in ("causal", "f"):
+    if method == "f":
         moved["outcome"] = moved.outcome * 50 + 1e9
     pd.testing.assert_frame_equal(ranked(moved, method, 3, 411), ranked(frame, method, 3), rtol=1e-5)
 
@@ -155,8 +160,8 @@ def test_spark_gives_the_same_ranking(spark, method):
     pd.testing.assert_frame_equal(found.set_index("feature"), wanted)
 
 
-def test_n_bins_sets_the_degrees_of_freedom(spark):
-    df = spark.createDataFrame(experiment()[["x6", "treatment", "outcome"]])
+def test_n_bins_sets_the_degrees_of_freedom():
+    df = experiment()
     assert [rank_features(df, ["x6"], n_bins=n).freedom[0] for n in (3, 8)] == [2, 7]
 
 
@@ -174,17 +179,18 @@ def test_a_table_too_large_to_collect_is_ranked_with_arrays_and_dates(spark):
         ({"order": 4}, "order must be from 1 to 3"),
         ({"n_bins": 1}, "n_bins must be from 2"),
         ({"nbins": 5}, "Did you mean 'n_bins'"),
-        ({"propensity_col": "p"}, "use method='forest'"),
+        ({"propensity_col": "p", "method": "f"}, "use method='causal'"),
+        ({"max_depth": 3}, "use method='forest'"),
         ({"method": "kl"}, "needs an outcome of 0 and 1, but column 'outcome'"),
         ({"feature_cols": ["outcome"]}, "cannot be a feature"),
     ],
 )
-def test_bad_input_is_refused(spark, options, message):
+def test_bad_input_is_refused(options, message):
     with pytest.raises(InputError, match=message):
-        rank_features(spark.createDataFrame(support.mixed(50)), **{"feature_cols": ["x1"]} | options)
+        rank_features(support.mixed(50), **{"feature_cols": ["x1"]} | options)
 
 
-def test_the_command_prints_and_writes_the_ranking(spark, tmp_path, capsys):
+def test_the_command_prints_and_writes_the_ranking(tmp_path, capsys):
     frame = support.mixed(2000)
     frame.to_parquet(tmp_path / "in.parquet")
     words = f"--input {tmp_path}/in.parquet --output {tmp_path}/ranks.csv --summary {tmp_path}/summary.json"

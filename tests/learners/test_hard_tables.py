@@ -97,32 +97,13 @@ def test_duplicates_without_an_id_bias_no_effect(kind):
     assert fit(kind, frame).predict(frame.head(3)).uplift.tolist() == pytest.approx([0, 0.2, 0.4], abs=0.04)
 
 
-@every_kind
-def test_an_arm_offered_in_one_region_is_named(kind):
-    random = np.random.default_rng(7)
-    frame = pd.DataFrame({"x1": random.integers(3, size=6000), "outcome": random.normal(size=6000)})
-    frame["treatment"] = random.integers(2 + (frame.x1 == 0))
-    with pytest.warns(UserWarning, match="Overlap is poor.*mostly '2'.*fit without"):
-        fit(kind, frame, control=0)
-
-
-@every_kind
-def test_a_confounder_with_pooled_levels_is_named(kind):
-    random = np.random.default_rng(8)
-    store = random.integers(600, size=30_000)
-    treated = random.uniform(size=len(store)) < 0.2 + 0.6 * (store % 2)
-    frame = pd.DataFrame({"x1": store.astype(str), "treatment": treated, "outcome": random.normal(store % 2)})
-    with pytest.warns(UserWarning, match="'x1' predicts the arm.*propensity_col"):
-        fit(kind, frame)
-
-
 @pytest.mark.parametrize("kind", ["tree", "forest"])
-def test_a_tiny_arm_that_blocks_the_splits_is_named(kind):
+def test_a_tiny_arm_does_not_hide_what_the_others_show(kind):
     x = np.random.default_rng(9).uniform(size=6000)
     frame = experiment(x, x > 0.5)
     frame.loc[:59, "treatment"] = 2
-    with pytest.warns(UserWarning, match="Arm '2' has only 60 rows"):
-        assert "fit without it" in str(fit(kind, frame, control=0))
+    effects = pd.DataFrame(fit(kind, frame, control=0).predict(frame).arm_uplift.tolist())
+    assert np.abs(effects["1"] - (x > 0.5)).mean() < 0.08
 
 
 @pytest.mark.parametrize("row", range(4))

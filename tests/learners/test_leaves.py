@@ -45,7 +45,7 @@ def test_intervals_are_as_wide_as_welch_s():
         low, high = stats.ttest_ind(
             *([row.y for row in in_arm(node.rows, arm)] for arm in (1, 0)), equal_var=False
         ).confidence_interval(0.9)
-        ratios.append(model.estimates.margins(0.9)[node.index, 0] / ((high - low) / 2))
+        ratios.append(np.ptp(model.estimates.intervals(0.9), axis=0)[node.index, 0] / (high - low))
     assert np.mean(ratios) == pytest.approx(1, abs=0.07) and 0.75 < min(ratios) < max(ratios) < 1.3
 
 

@@ -68,7 +68,9 @@ def test_a_trained_tree_gets_the_shapley_values_of_each_rows_best_treatment():
     frame = support.mixed(4000, n_arms=3)
     model, frame = support.tree(frame, control=0, max_depth=4, prune=False), frame.head(200)
     leaves = model.trees.is_leaf
-    effects = Ensemble(model.trees, model.estimates.effects[leaves], model.estimates.rows[leaves].sum(axis=1))
+    effects = Ensemble(
+        model.trees, model.estimates.calibrated[leaves], model.estimates.rows[leaves].sum(axis=1)
+    )
     mean, wanted = brute_force(effects, support.bins_of(model, frame))
     best, found = (
         pd.DataFrame(model.predict(frame).arm_uplift.tolist()).to_numpy().argmax(axis=1),
@@ -113,7 +115,9 @@ def test_a_feature_that_only_moves_the_baseline_scales_a_relative_effect():
 def test_contributions_sum_to_the_uplift(kind, n_arms, depth, seed):
     model, bins = drawn_model(kind, BINNER, "abcd"[:n_arms], depth=depth, seed=seed), drawn_bins(seed, 140)
     base, contributions = explainer_of(model).explain(bins)
-    np.testing.assert_allclose(base + contributions.sum(axis=0), model.effects(bins).max(axis=1), atol=1e-9)
+    np.testing.assert_allclose(
+        base + contributions.sum(axis=0), model.formula().score(bins)["uplift"], atol=1e-9
+    )
 
 
 @pytest.mark.parametrize("binary", [False, True])

@@ -217,7 +217,7 @@ def test_the_models_above_take_both_forms(dialect):
 @pytest.mark.parametrize("fit", [support.tree, support.forest, support.boosting])
 def test_trained_models_are_exported(fit):
     frame = support.mixed(3000, n_arms=3, binary=True)
-    model = fit(frame, control=0, **({"prune": False} if fit is support.tree else {"num_trees": 6}))
+    model = fit(frame, control=0, **({"prune": False} if fit is support.tree else {"num_trees": 24}))
     assert model.predict(frame).uplift.std() > 0.05
     assert_same_scores(in_duckdb(model, pa.Table.from_pandas(frame)), model.predict(frame), frame.columns)
 

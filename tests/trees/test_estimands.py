@@ -11,6 +11,7 @@ import oracle
 import pytest
 import support
 
+from spark_uplift.adjustment.training import adjust
 from spark_uplift.bins.layout import ROWS, WEIGHT
 from spark_uplift.learners.fit import LEARNERS, load
 from spark_uplift.learners.tree import fit_tree
@@ -21,6 +22,7 @@ from spark_uplift.tables.progress import Progress
 from spark_uplift.trees import grower
 from spark_uplift.trees.estimands import Estimand, NodeEffects
 from spark_uplift.trees.growth import Plan
+from spark_uplift.trees.source import Source, bag_tally
 from spark_uplift.trees.splits import Rules
 from spark_uplift.trees.targets import Target, unit_for
 
@@ -90,6 +92,9 @@ class WaldCriterion(NamedTuple):
 
 
 class WaldRatio(Estimand):
+    def require(self, facts, outcome_col):
+        assert len(facts.arms) == 2
+
     def target(self, intake, largest_weight, uses_baseline):
         return TakeUpSums((1.0, 1.0, 1.0, 1.0, unit_for(2 * intake.reach, intake.facts.n_rows)))
 
@@ -143,12 +148,14 @@ def loaded(frame, scattered=False, **options):
         support.in_blocks(frame.assign(weight=frame.taken + 1), 700, scattered),
         LEARNERS[TreeSettings],
     )
-    source, intake, _ = load(table, settings, learner, Progress())
+    source, intake, typical = load(table, settings, learner, Progress("test"))
 
     def moved(block):
         return replace(block, weight=None, extra={"taken": (block.weight - 1).astype(np.int64)})
 
-    return source.rewritten(moved, WaldRatio().target(intake, None, False), False, "moving"), intake, settings
+    target = WaldRatio().target(intake, None, False)
+    source = Source(source.snapshot.rewritten(moved, "moving", bag_tally(target, 2)), source.profile, target)
+    return adjust(source, intake, typical, settings, WaldRatio(), False), settings
 
 
 def wald_of(rows):
@@ -184,7 +191,8 @@ def best_split(rows):
 def test_the_grower_finds_the_splits_that_brute_force_does(monkeypatch, gathered_depth, scattered):
     monkeypatch.setattr(grower, "_to_gather", lambda source, plan, nodes: nodes.depth >= gathered_depth)
     frame = offers(3000)
-    source, intake, _ = loaded(frame, scattered)
+    adjusted, _ = loaded(frame, scattered)
+    source, intake = adjusted.source, adjusted.intake
     every_bag = np.array([2**64 - 1], np.uint64)
     grown = grower.grow(source, Plan(WaldRatio().rules(None, MIN_LEAF), 3, every_bag, 4, 4, 0))
 

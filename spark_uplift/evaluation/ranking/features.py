@@ -1,6 +1,6 @@
 """Ranking features by how much the effect varies with them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from math import prod
 from typing import Any
 
@@ -10,18 +10,25 @@ import pyarrow as pa
 
 from spark_uplift.bins.cuts import learn_bins
 from spark_uplift.bins.features import Feature, InputColumn, feature_values
+from spark_uplift.bins.intake import Intake
 from spark_uplift.bins.layout import N_BINS
-from spark_uplift.errors import SOURCE_CHANGED, InputError, suggestion
+from spark_uplift.errors import SOURCE_CHANGED, InputError, listing, suggestion
+from spark_uplift.evaluation.balance import balance_table
 from spark_uplift.evaluation.ranking import filters
+from spark_uplift.evaluation.ranking.adjusted import causal_tests
 from spark_uplift.evaluation.ranking.moments import Summer, Sums
 from spark_uplift.experiment.sample import Sample, draw_sample
 from spark_uplift.experiment.scan import Experiment, scan
 from spark_uplift.learners.fit import fit
-from spark_uplift.settings import ForestSettings, Settings, checked_value
+from spark_uplift.settings import ForestSettings, Settings, TreeSettings, checked_value
 from spark_uplift.tables.frames import as_table
 
 METHODS = ("causal", "f", "lr", "kl", "ed", "chi2", "forest")
+OPTIONS = {
+    "causal": ("adjust_cols", "id_col", "weight_col", "propensity_col", "randomized", "adjust", "seed")
+}
 _DIVERGENCES = ("kl", "ed", "chi2")
+_BALANCE_BINS, _IMBALANCE = 64, 1e-5
 _MOST_SUM_BYTES = 256 << 20
 
 
@@ -55,9 +62,8 @@ class Filter:
     def _features(
         self, column: InputColumn, values: pa.ChunkedArray, copies: np.ndarray
     ) -> Sequence[Feature]:
-        if column.categorical:  # Only the default's score allows for the number of levels.
-            most = N_BINS - 1 if self._method == "causal" else min(self._n_bins + 1, N_BINS - 1)
-            return learn_bins([column], [values], copies, most).features
+        if column.categorical:
+            return learn_bins([column], [values], copies, min(self._n_bins + 1, N_BINS - 1)).features
         n_bins = N_BINS - 1 if self._method == "lr" else self._n_bins
         return [
             Feature(
@@ -105,17 +111,32 @@ class Filter:
             elif self._method in _DIVERGENCES:
                 yield {"score": filters.divergence_gain(self._method, own)}
             else:
-                yield (filters.f_of_levels if self._method == "f" else filters.causal)(own, sums.outcomes)
+                yield filters.f_of_levels(own, sums.outcomes)
 
     def ranking(self, summer: Summer, sums: Sums | None) -> pd.DataFrame:
         names = [name for column in self._columns for name in column.feature_names]
         if sums is None or not sums.outcomes[:, 0].all():
             raise InputError(SOURCE_CHANGED)
-        table = pd.DataFrame(self._scores(summer, sums, names))
-        table.insert(0, "feature", names)
-        # Sums of floats depend on the order of the rows in their last digits, which must not break ties.
-        keys = [-float(f"{score:.8g}") for score in table["score"]]
-        return table.iloc[np.argsort(keys, kind="stable")].reset_index(drop=True)
+        return _best_first(dict(zip(names, self._scores(summer, sums, names), strict=True)))
+
+
+def _best_first(scores: Mapping[str, Any]) -> pd.DataFrame:
+    table = pd.DataFrame(list(scores.values()))
+    table.insert(0, "feature", list(scores))
+    # Sums of floats depend on the order of the rows in their last digits, which must not break ties.
+    keys = [-float(f"{score:.8g}") for score in table["score"]]
+    return table.iloc[np.argsort(keys, kind="stable")].reset_index(drop=True)
+
+
+def _require_balance(facts: Experiment, sample: Sample, method: str) -> None:
+    """These filters compare the arms as they are, and would rank a confounder as if the effect varied with it."""
+    intake, bins = Intake.learn(facts, sample, _BALANCE_BINS, 0, False)
+    balance = balance_table(intake.binner.features, bins, sample, len(facts.arms))
+    if uneven := balance.index[balance["p_value"] < _IMBALANCE].tolist():
+        raise InputError(
+            f"method={method!r} needs randomized arms, but they differ in {listing(uneven, 5)}. Use "
+            "method='causal', which corrects for that, or set adjust to false to compare them as they are."
+        )
 
 
 def _by_filter(df: Any, settings: Settings, method: str, n_bins: int, order: int) -> pd.DataFrame:
@@ -127,22 +148,28 @@ def _by_filter(df: Any, settings: Settings, method: str, n_bins: int, order: int
             f"from {facts.lowest:g} to {facts.highest:g}. Use 'causal', 'f' or 'forest'."
         )
     steps = Filter(method, n_bins, order, facts)
-    summer = steps.summer(draw_sample(table, facts) if steps.binned_columns else None)
+    sample = draw_sample(table, facts) if steps.binned_columns or settings.adjust else None
+    if sample and settings.adjust:
+        _require_balance(facts, sample, method)
+    summer = steps.summer(sample)
     return steps.ranking(summer, table.reduce(facts.reads, summer, Sums.plus))
 
 
-def checked_method(method: str, n_bins: int, order: int, forest_options: dict[str, Any]) -> str:
+def checked_method(method: str, n_bins: int, order: int, options: dict[str, Any]) -> str:
     """The method's own name, once its options have been checked."""
     name = checked_value("method", method, str, (), None).lower()
     name = checked_value("method", name, str, METHODS, None)
     checked_value("n_bins", n_bins, int, (), (2, N_BINS - 1))
     checked_value("order", order, int, (), (1, 3))
-    for option in forest_options:
+    for option in options:
         if option not in (known := ForestSettings.__dataclass_fields__):
             hint = suggestion(option, ["method", "n_bins", "order", *known])
             raise InputError(f"rank_features has no parameter {option!r}. {hint}")
-        if name != "forest":
-            raise InputError(f"The filters do not take {option}. Leave it out, or use method='forest'.")
+        if name != "forest" and option not in OPTIONS.get(name, ("adjust",)):
+            other = "causal" if option in OPTIONS["causal"] else "forest"
+            raise InputError(
+                f"method={name!r} does not take {option}. Leave it out, or use method={other!r}."
+            )
     return name
 
 
@@ -157,22 +184,27 @@ def rank_features(
     categorical_cols: list[str] | None = None,
     n_bins: int = 10,
     order: int = 1,
-    **forest_options: Any,
+    **options: Any,
 ) -> pd.DataFrame:
     """The features with their `score`, those that the effect varies most with first.
 
     `causal` tests whether the effect differs between a feature's `n_bins` bins, for any outcome. `f` and `lr`
     test a polynomial of degree `order` in a linear and a logistic model. These three also give each test's
     degrees of `freedom` and its normal deviate `z`. `kl`, `ed` and `chi2` are gains in divergence over the
-    bins. All six take one feature at a time and assume that the arms were randomized.
+    bins. All six take one feature at a time.
+
+    `causal` corrects for confounding as the estimators do, and takes their `adjust_cols`, `id_col`, `weight_col`,
+    `propensity_col`, `randomized`, `adjust` and `seed`. The other five refuse arms that were clearly not
+    randomized, unless `adjust` is false.
 
     `forest` gives the `feature_importances` of an `UpliftForest`, and takes that estimator's parameters.
     """
-    method = checked_method(method, n_bins, order, forest_options)
+    method = checked_method(method, n_bins, order, options)
     roles = {"treatment_col": treatment_col, "outcome_col": outcome_col, "control": control}
     roles |= {"feature_cols": feature_cols, "categorical_cols": categorical_cols}
+    if method == "causal":
+        settings = TreeSettings(**roles, **options)
+        return _best_first(causal_tests(as_table(df, settings.column_roles), settings, int(n_bins)))
     if method != "forest":
-        return _by_filter(df, Settings(**roles), method, int(n_bins), int(order))
-    return (
-        fit(df, ForestSettings(**roles, **forest_options)).feature_importances.rename("score").reset_index()
-    )
+        return _by_filter(df, Settings(**roles, **options), method, int(n_bins), int(order))
+    return fit(df, ForestSettings(**roles, **options)).feature_importances.rename("score").reset_index()

@@ -66,11 +66,12 @@ def _between_bins(weights: np.ndarray, sums: np.ndarray) -> _Interaction:
     return _interaction(weights[:, occupied, None] * each, sums[:, occupied], each.diagonal())
 
 
-def causal(cells: np.ndarray, outcomes: np.ndarray) -> Test:
+def causal(cells: np.ndarray, outcomes: np.ndarray, inflation: float) -> Test:
     """Cochran's Q for the effect across the bins, from `cells[arm, bin, k]` and `outcomes[arm, k]`.
 
     Each cell has its own variance, so a feature that only moves the noise does not score. It is drawn
-    towards its arm's, or else a cell with few events would pass for a precise one.
+    towards its arm's, or else a cell with few events would pass for a precise one. Every variance
+    is multiplied by `inflation`.
     """
     _, mean, second, third, fourth = (outcomes / outcomes[:, :1]).T
     spread = np.maximum(second - mean**2, 0)
@@ -83,7 +84,7 @@ def causal(cells: np.ndarray, outcomes: np.ndarray) -> Test:
     within = np.maximum(squares - ratio(sums**2, rows), 0)
     variances = (within + prior * spread[:, None]) / (np.maximum(rows - 1, 0) + prior)
     found = _between_bins(rows / variances, (sums - rows * mean[:, None]) / variances)
-    return _tested(found.gain, found.freedom)
+    return _tested(found.gain / inflation, found.freedom)
 
 
 def _f_test(found: _Interaction, outcomes: np.ndarray) -> Test:

@@ -64,7 +64,7 @@ class Moments(NamedTuple):
 
 
 class Sums(NamedTuple):
-    outcomes: np.ndarray  # [arm, k]: the sums of y^k, to k = 4
+    outcomes: np.ndarray  # [arm, k]: the sums of y^k, to k = 2
     by_bin: np.ndarray  # [binned feature, group, bin, k]: the sums of a value's powers, to k = 2
     moments: Moments  # Of the features that are not binned.
 
@@ -125,6 +125,6 @@ class Summer:
                 self._add_bins(self.binned[position], values, group, y, next(binned))
             else:
                 centres.append(_sum_powers(_numbers(values), y, arm, self.order, powers[len(centres)]))
-        squares, moments = y * y, Moments(np.array(centres), powers)
-        outcomes = sums_by(arm, self.n_arms, [np.ones(len(y)), y, squares, squares * y, squares**2])
+        moments = Moments(np.array(centres), powers)
+        outcomes = sums_by(arm, self.n_arms, [np.ones(len(y)), y, y * y])
         return Sums(outcomes, by_bin, moments.plus(moments._replace(sums=0 * powers)))

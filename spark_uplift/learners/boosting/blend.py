@@ -9,10 +9,11 @@ from spark_uplift.booster.losses import chance_gain, own_scores, weights_of
 from spark_uplift.booster.rounds import fold_of_bags
 from spark_uplift.booster.terms import Terms
 from spark_uplift.learners.boosting.candidates import T_LEARNER, Candidates, Stage
-from spark_uplift.learners.boosting.problem import Problem, Residuals, residuals_of
+from spark_uplift.learners.boosting.problem import Problem, Residuals, residuals_of, slopes_of
 from spark_uplift.numerics.blas import one_blas_thread
 from spark_uplift.numerics.links import LINKS
 from spark_uplift.numerics.threads import in_parallel
+from spark_uplift.trees.estimates import over_control
 
 _STAGE_SPREAD = 0.5  # The prior standard deviation of a stage's weight.
 _VARIATION_NATS = 1.0  # What varying effects must gain over constant ones; twice that on large data.
@@ -33,19 +34,39 @@ class _Evidence(NamedTuple):
         return float(np.sum(weights * (self.gradient + self.slopes(weights)))) / 2
 
 
-def _held_out_change(stage: Stage, models: list[Terms], residuals: Residuals, problem: Problem) -> np.ndarray:
-    """What a candidate adds to each row's residual, by the model that held the row out."""
-    rows, unit, slopes = residuals
+def _held_out_scores(stage: Stage, models: list[Terms], rows: Block, problem: Problem) -> np.ndarray:
+    """A candidate's departures [row, arm] on its own scale, by the model that held each row out."""
     fold, scores = fold_of_bags(problem.n_folds)[rows.bag], np.zeros((len(rows), len(problem.shares)))
     for held_out, model in zip(problem.folds, models, strict=True):
         run = slice(*np.searchsorted(fold, [held_out, held_out + 1]))
         scores[run] = model.add_up(np.ascontiguousarray(rows.bins[:, run]))
-    if stage == T_LEARNER:
-        scores = LINKS[problem.link].mean(scores)
+    if stage == T_LEARNER and problem.scale:
+        scores = LINKS[problem.link].mean(scores).clip(*problem.scale.limits)
         scores -= (scores * problem.shares).sum(axis=1, keepdims=True)
-    return own_scores(rows, scores) * (
-        slopes if stage.scale == "relative" and slopes is not None else 1 / unit
-    )
+    return scores
+
+
+def _held_out_change(stage: Stage, models: list[Terms], residuals: Residuals, problem: Problem) -> np.ndarray:
+    """What a candidate adds to each row's residual."""
+    rows, unit, slopes = residuals
+    own = own_scores(rows, _held_out_scores(stage, models, rows, problem))
+    return own * (slopes if stage.scale == "relative" and slopes is not None else 1 / unit)
+
+
+def held_out_effects(
+    candidates: Candidates, weights: dict[Stage, float], problem: Problem, rows: Block
+) -> np.ndarray:
+    """The blend's effects [row, treatment], for packed rows of the folds that were held out."""
+    scores = np.zeros((len(rows), len(problem.shares)))
+    for stage, models in candidates.items():
+        if (
+            stage.name == "constant"
+        ):  # A fold's own is off the other way from its rows, which would hide a slope.
+            models = [Terms.mean(models)] * len(models)
+        if weights[stage]:
+            factor = slopes_of(rows, problem)[:, None] if stage.scale == "relative" else 1
+            scores += weights[stage] * factor * _held_out_scores(stage, models, rows, problem)
+    return over_control(scores)
 
 
 def _evidence(candidates: Candidates, rows: Block, problem: Problem) -> _Evidence:

@@ -56,6 +56,7 @@ def _gentle_trees(problem: Problem, n_rows: int, n_features: int) -> Boost:
         # Averaging the shards removes noise but not bias, so each must go further than is best for it alone.
         overshoot=min(problem.n_shards**0.7, _MOST_OVERSHOOT),
         significance=3,
+        optional=problem.optional,
     )
 
 

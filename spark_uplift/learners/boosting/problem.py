@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from spark_uplift.adjustment.stage import FEATURES_BASELINE
 from spark_uplift.bins.blocks import Block
 from spark_uplift.booster.losses import weights_of
 from spark_uplift.booster.outcomes import OutcomeScale
@@ -23,6 +24,7 @@ class Problem(NamedTuple):
     n_shards: int
     n_folds: int
     folds: list[int]  # Each is held out of one member, in every shard.
+    optional: tuple[int, ...] = ()  # The treatments that ran in only some rows.
     grows_trees: bool = True  # If not, a shard fits only the constant and the curves.
 
     @property
@@ -58,12 +60,18 @@ def _precisions(residuals: np.ndarray, slopes: np.ndarray, weights: np.ndarray) 
     return 1 / ((slopes / slopes.mean()) ** np.clip(power, 0, 2) + 0.1)
 
 
+def slopes_of(rows: Block, problem: Problem) -> np.ndarray:
+    """Of the link, at the baseline that the model will know when it scores."""
+    known = np.asarray(rows.extra.get(FEATURES_BASELINE, rows.baseline), np.float64)
+    return LINKS[problem.link].slope(problem.level + known)
+
+
 def residuals_of(rows: Block, problem: Problem) -> Residuals:
     baseline = problem.level + (0.0 if rows.baseline is None else rows.baseline.astype(np.float64))
     residuals, weights, slopes = rows.outcome - np.float64(baseline), weights_of(rows), None
     unit = float(np.sqrt(np.average(residuals**2, weights=weights))) or 1.0
     if problem.link != "identity" and residuals.any():
-        slopes = LINKS[problem.link].slope(np.asarray(baseline))
+        slopes = slopes_of(rows, problem)
         slopes = np.maximum(slopes, _LEAST_SLOPE * slopes.mean())
         weights = weights * _precisions(residuals / unit, slopes, weights)
         slopes /= unit

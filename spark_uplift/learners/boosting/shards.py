@@ -5,26 +5,25 @@ shards that fit a task, each shard is boosted where it lands, and the models are
 The shards depend on the rows alone, so the model does not depend on where they are boosted.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
 
-from spark_uplift.adjustment.stage import Adjustment, adjust
+from spark_uplift.adjustment.training import Adjusted
 from spark_uplift.bins.blocks import Block
 from spark_uplift.bins.cuts import BinProfile
 from spark_uplift.bins.features import Feature
-from spark_uplift.bins.intake import Intake
 from spark_uplift.bins.layout import N_SHARD_KEYS, WEIGHT
 from spark_uplift.booster.backfit import Layout, bin_counts, constant_ensemble
 from spark_uplift.booster.rounds import fold_of_bags
 from spark_uplift.booster.terms import Terms
 from spark_uplift.errors import InputError
-from spark_uplift.learners.boosting.blend import blend
+from spark_uplift.learners.boosting.blend import blend, held_out_effects
 from spark_uplift.learners.boosting.candidates import T_LEARNER, Candidates, fit_candidates
 from spark_uplift.learners.boosting.problem import FEW_FOLDS, MANY_FOLDS, Problem
-from spark_uplift.learners.common import describe_training
+from spark_uplift.learners.calibration import SlopePrior, calibrate
+from spark_uplift.learners.common import describe_training, uncalibrated
 from spark_uplift.models.boosting import BoostingModel
 from spark_uplift.numerics.blas import one_blas_thread
 from spark_uplift.numerics.threads import N_CORES
@@ -32,8 +31,8 @@ from spark_uplift.settings import BoostingSettings
 from spark_uplift.trees.estimands import Estimand
 from spark_uplift.trees.estimates import arm_means
 from spark_uplift.trees.routing import Ensemble
-from spark_uplift.trees.source import Census, Source
 
+_SLOPES = SlopePrior(steepest=1.0, nats=2.0)  # The blend has already asked for some evidence.
 _SHARD_BYTES = 512 << 20
 _MOST_TREE_SHARDS = 32  # More trees would add size and time, and remove none of the bias that is left.
 _THOROUGH_VALUES = 6_000_000
@@ -68,9 +67,8 @@ class _ShardJob:
         }
 
 
-def _pose(
-    settings: BoostingSettings, census: Census, arms: Sequence[str], n_features: int, adjustment: Adjustment
-) -> Problem:
+def _pose(settings: BoostingSettings, adjusted: Adjusted) -> Problem:
+    census, arms, n_features = adjusted.source.census, adjusted.intake.facts.arms, len(adjusted.typical)
     # While it is boosted, a row is held several times, beside scores for each arm and working values.
     # Wide rows also have curves and gathered copies to pay for.
     row_bytes = max(5 * n_features + 90, 8 * n_features) + 64 * census.n_arms
@@ -87,12 +85,15 @@ def _pose(
     shares = weights.sum(axis=1) / weights.sum()
     filled = [int(fold) for fold in np.argsort(np.abs(shares - 1 / n_folds), kind="stable") if shares[fold]]
     folds = sorted(filled if small else filled[: 2 if n_shards == 1 else 1])
-    level = adjustment.centre
-    if not adjustment.baselines:
+    level = adjusted.intake.centre
+    if not adjusted.baselines:
         level += float(arm_means(census.target.real(census.bag_sums.sum(axis=(0, 1)))))
-    return Problem(
-        settings, census.shares, level, adjustment.link, adjustment.scale, n_shards, n_folds, folds
+    scale, optional = (
+        adjusted.baselines.scale if adjusted.baselines else None,
+        tuple(np.flatnonzero(adjusted.partial_arms).tolist()),
     )
+    link = scale.link if scale else "identity"
+    return Problem(settings, adjusted.shares, level, link, scale, n_shards, n_folds, folds, optional)
 
 
 def _averaged(shards: list[Candidates]) -> Candidates:
@@ -110,12 +111,9 @@ def _held_out(problem: Problem, n_shard_keys: int, block: Block) -> Block:
     return block.take(np.flatnonzero(held_out.take(block.bag) & (block.shard_key < n_shard_keys)))
 
 
-def fit_boosting(
-    source: Source, intake: Intake, settings: BoostingSettings, estimand: Estimand
-) -> BoostingModel:
-    source, adjustment = adjust(source, intake, settings, estimand, thorough=True, keeps_shard_keys=True)
-    census, features = source.census, intake.binner.features
-    problem = _pose(settings, census, intake.facts.arms, len(features), adjustment)
+def fit_boosting(adjusted: Adjusted, settings: BoostingSettings, estimand: Estimand) -> BoostingModel:
+    source, intake, census = adjusted.source, adjusted.intake, adjusted.source.census
+    features, problem = intake.binner.features, _pose(settings, adjusted)
     n_workers = 1 if source.remote or problem.n_shards > 1 else N_CORES
     jobs = [
         _ShardJob(shard, problem, features, source.profile, n_workers) for shard in range(problem.n_shards)
@@ -138,14 +136,22 @@ def fit_boosting(
             features, counts
         )
 
-    baselines = adjustment.baselines or [constant_ensemble(np.array([problem.level]))]
-    return BoostingModel(
+    baselines = (
+        adjusted.baselines.models if adjusted.baselines else [constant_ensemble(np.array([problem.level]))]
+    )
+    model = BoostingModel(
         intake.binner,
-        describe_training(settings, intake, census, adjustment.notes),
+        describe_training(settings, adjusted),
         problem.link,
         Ensemble.join(baselines, 1).scaled(1 / len(baselines)),
         on_scale("absolute"),
         on_scale("relative"),
         on_scale(T_LEARNER.scale),
         t_learner_share,
+        calibration=uncalibrated(adjusted),
     )
+    if not settings.calibrates:
+        return model
+    effects = partial(held_out_effects, candidates, weights | {T_LEARNER: t_learner_share}, problem)
+    bags = np.isin(fold_of_bags(problem.n_folds), problem.folds)
+    return replace(model, calibration=calibrate(adjusted, model.effects, effects, bags, _SLOPES))

@@ -7,7 +7,18 @@ from typing import Any
 
 import numpy as np
 
-from spark_uplift.models.formula import Column, Formula, Term, argmax, choose, greatest, least, ordered, total
+from spark_uplift.models.formula import (
+    Column,
+    Formula,
+    Term,
+    argmax,
+    choose,
+    clipped,
+    greatest,
+    least,
+    ordered,
+    total,
+)
 from spark_uplift.models.sql.dialects import Dialect
 
 Stage = dict[str, str]  # Expressions by the name of their column.
@@ -32,6 +43,7 @@ _SPELLINGS: dict[Any, Callable[..., str]] = {
     total: lambda *values: f"({' + '.join(values)})",
     greatest: partial(_extreme, "GREATEST"),
     least: partial(_extreme, "LEAST"),
+    clipped: "LEAST(GREATEST({}, {}), {})".format,
     argmax: lambda *values: _case(_extreme("GREATEST", *values), values, range(len(values))),
     choose: lambda position, *values: _case(position, range(len(values)), values),
 }
