@@ -6,6 +6,8 @@ import numpy as np
 import pandas as pd
 import pytest
 
+import spark_uplift
+
 ROLES = ["--treatment-col", "arm", "--outcome-col", "bought", "--control", "no mail"]
 
 
@@ -62,3 +64,28 @@ def test_split_puts_every_row_on_one_side_and_spares_the_input(engine, cli, tria
     both = pd.concat([pd.read_csv(train), pd.read_csv(test)]).sort_values("id", ignore_index=True)
     pd.testing.assert_frame_equal(both, pd.read_csv(trial))
     assert len(pd.read_csv(test)) == pytest.approx(750, abs=90)
+
+
+@pytest.mark.parametrize("as_flags", [True, False], ids=["flags", "config"])
+def test_adjust_cols_and_randomized_reach_every_command_that_takes_them(cli, tmp_path, as_flags):
+    """The effect is 1 everywhere. The second wave treats more of its rows, and sells 5 more."""
+    rng, n = np.random.default_rng(0), 4000
+    rows = pd.DataFrame({"wave": rng.choice(["first", "second"], n), "x": rng.integers(0, 5, n)})
+    rows["late"] = (rows.wave == "second").astype(int)
+    rows["treatment"] = (rng.random(n) < 0.2 + 0.6 * rows.late).astype(int)
+    rows["outcome"] = rows.treatment + 5 * rows.late + rng.normal(0, 0.1, n)
+    rows.assign(rival=rng.random(n)).to_csv(tmp_path / "in.csv", index=False)
+
+    def run(command, features, flags, keys):
+        (tmp_path / "run.toml").write_text(keys)
+        given = flags if as_flags else ["--config", tmp_path / "run.toml"]
+        return cli(*command, "--input", tmp_path / "in.csv", "--feature-cols", features, *given)
+
+    train = ["train", "--estimator", "tree", "--output", tmp_path / "model", "--overwrite"]
+    for command in (train, ["check"], ["evaluate", "--score-col", "rival"], ["rank-features"]):
+        refused = run(command, "x,late", ["--randomized"], "randomized = true")
+        assert refused.code == 2 and "'late'" in refused.err, command
+        both = ["--randomized", "--adjust-cols", "wave"], 'randomized = true\nadjust_cols = ["wave"]'
+        assert run(command, "x,late", *both).code == 0, command
+    scores = spark_uplift.load(tmp_path / "model").predict(rows[["x", "late"]])
+    assert scores.uplift.mean() == pytest.approx(1, abs=0.05)

@@ -10,7 +10,6 @@ from spark_uplift.cli.options import (
     OUTPUT,
     ROLES,
     Option,
-    grouped,
     optional,
     setting_options,
     values_of,
@@ -19,23 +18,22 @@ from spark_uplift.evaluation.ranking.features import checked_method, rank_featur
 from spark_uplift.tables.frames import as_table
 
 _METHOD = "causal, f or forest for any outcome; lr, kl, ed or chi2 for one of 0 and 1."
-_FOREST = setting_options("id_col", "weight_col", "propensity_col", "seed")
 _OWN = [
-    *(role for role in ROLES if role not in _FOREST),
+    *ROLES,
+    *setting_options("adjust", "seed"),
     Option("method", str, _METHOD, "causal"),
     Option("n_bins", int, "The bins that a filter cuts a number into.", 10),
     Option("order", int, "f and lr: the polynomial's degree, up to 3.", 1),
 ]
-_TOP = Option("top", int, "The most features to print.", 30)
-OPTIONS = [*_OWN, _TOP, *grouped("with --method forest", _FOREST), *INPUT, *optional(OUTPUT), *ENGINE]
+OPTIONS = [*_OWN, Option("top", int, "The most features to print.", 30), *INPUT, *optional(OUTPUT), *ENGINE]
 
 
 def run(args: Namespace) -> dict[str, Any]:
-    if args.method.lower() != "forest":  # A config file's shared keys are meant for train.
+    if args.method.lower() not in ("causal", "forest"):  # A config file's shared keys are meant for train.
         args.given -= {"id_col", "seed"}
-    method = checked_method(args.method, args.n_bins, args.order, values_of(args, _FOREST))
+    method = checked_method(args.method, args.n_bins, args.order, {})
     job = Job(args, *["output"] * bool(args.output))
-    ranking = rank_features(job.read(copies=False), **values_of(args, _OWN + _FOREST))
+    ranking = rank_features(job.read(copies=False), **values_of(args, _OWN))
     top = max(args.top, 1)
     print(ranking.head(top).to_string(index=False, float_format="{:.4g}".format))
     if len(ranking) > top:
