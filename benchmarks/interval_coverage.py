@@ -73,17 +73,16 @@ def confounded(runs):
 
 
 def forest(runs):
-    yield "95% intervals, default forest", "Cover", "Mean width"
-    for name, design, n in [
-        ("Smooth effect, 5,000 rows", simulations.smooth, 5_000),
-        (
-            "Nie-Wager B, 5,000 rows",
-            lambda n, seed: datasets.local("nie_wager", n, setup="B", seed=seed),
-            5_000,
-        ),
-    ]:
-        shares, widths = simulations.forest_coverage(design, n, max(runs // 12, 2))
-        yield name, percent(shares), f"{widths.mean():.2f}"
+    yield "95% intervals, default forest, 5,000 rows", "Cover", "Cover of extreme effects", "Mean width"
+    designs = {
+        "A smooth, bounded effect": simulations.smooth,
+        "Athey-Imbens design 2": partial(simulations.athey_imbens, 2),
+    }
+    for name, design in (
+        designs | {f"Nie-Wager {setup}": partial(simulations.nie_wager, setup) for setup in "ABD"}
+    ).items():
+        shares, widths, extremes = simulations.forest_coverage(design, 5_000, max(runs // 12, 2))
+        yield name, percent(shares), percent(extremes), f"{widths.mean():.2f}"
 
 
 def main():

@@ -49,7 +49,12 @@ def drawn_model(kind, binner, arms=("0", "1"), n_trees=3, depth=3, seed=0, binar
     if seed % 2:
         return model
     line = random.uniform(-0.1, 0.1, len(arms) - 1), random.uniform(0.5, 1.5, len(arms) - 1)
-    calibration = Calibration.within((0, 1), len(arms) - 1) if kind == "tree" else Calibration(*line, (0, 1))
+    trends = drawn_ensemble(random, binner.features, seed % 4 // 2, 2, len(arms) - 1)
+    calibration = (
+        Calibration.within((0, 1), len(arms) - 1)
+        if kind == "tree"
+        else Calibration(*line, (0, 1), line[0], trends)
+    )
     tried = drawn_ensemble(random, binner.features, 1, 2, len(arms) - 1)
     return replace(model, calibration=calibration, tried=replace(tried, values=1.0 * (tried.values > -0.4)))
 

@@ -20,6 +20,10 @@ def athey_imbens(design, n, seed):
     return datasets.local("athey_imbens", n, design=design, seed=seed)
 
 
+def nie_wager(setup, n, seed):
+    return datasets.local("nie_wager", n, setup=setup, seed=seed)
+
+
 def _observed(random, features, baseline, effect, chance=0.5, binary=False):
     treated = (random.uniform(size=len(features)) < chance).astype(int)
     mean = baseline + treated * effect
@@ -119,12 +123,16 @@ def tree_coverage(design, n, runs, level=0.9, **options):
 
 
 def forest_coverage(design, n, runs, level=0.95, **options):
-    """For each run, the share of new rows whose interval holds their own true effect, and its mean width."""
+    """For each run, the share of new rows whose interval holds their own true effect, its mean width, and that
+    share among the twentieths of the rows with the least and the greatest true effects."""
     test, results = design(1_000, TEST_SEED), []
     for seed in range(runs):
         scored = support.forest(design(n, seed), seed=seed, interval=level, **options).predict(test)
         covered = test.true_uplift.between(scored.uplift_lower, scored.uplift_upper)
-        results.append((covered.mean(), (scored.uplift_upper - scored.uplift_lower).mean()))
+        extreme = (test.true_uplift.rank(pct=True, method="first") - 0.5).abs() > 0.45
+        results.append(
+            (covered.mean(), (scored.uplift_upper - scored.uplift_lower).mean(), covered[extreme].mean())
+        )
     return np.array(results).T
 
 

@@ -132,8 +132,8 @@ class Propensities:
         """[arm, row]: whether it was comparable before this step, and its propensity over its share."""
         before = comparable_arms(overlap_of(block, len(self.shares)))
         odds = np.exp(cross_fitted(self.log_odds, block).T.clip(-_LARGEST_SCORE, _LARGEST_SCORE))
-        mix = before * self.shares[:, None]
-        return before, np.where(before, odds * ratio(mix.sum(axis=0), (mix * odds).sum(axis=0)), 1)
+        mix = (before | ~before.any(axis=0)) * self.shares[:, None]
+        return before, odds * mix.sum(axis=0) / (mix * odds).sum(axis=0)
 
     def __call__(self, block: Block) -> Block:
         before, chances = self._chances(block)

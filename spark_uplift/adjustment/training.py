@@ -9,7 +9,7 @@ import numpy as np
 from spark_uplift.adjustment import notes
 from spark_uplift.adjustment.baselines import Baselines
 from spark_uplift.adjustment.stage import FEATURES_BASELINE, Adjustment
-from spark_uplift.adjustment.support import untried_treatments
+from spark_uplift.adjustment.support import trends, untried_treatments
 from spark_uplift.bins.blocks import Block
 from spark_uplift.bins.intake import Intake
 from spark_uplift.numerics.blas import one_blas_thread
@@ -34,6 +34,7 @@ class Adjusted:
     notes: list[str] = field(default_factory=list)
     baselines: Baselines | None = None
     tried: Ensemble | None = None  # See untried_treatments.
+    trends: Ensemble | None = None  # Set if that is.
 
 
 def _for_learners(n_features: int, kept: tuple[str, ...], block: Block) -> Block:
@@ -103,6 +104,7 @@ def adjust(
     last = partial(trim, (FEATURES_BASELINE, *["overlap"] * stage.is_partial))
     snapshot = stage.rows.written(last, tally=bag_tally(target, n_arms), keeps_shard_keys=thorough)
     adjusted, compared = Source(snapshot, features.profile, target), stage.compared
+    tried = untried_treatments(sample := trim(("overlap",), stage.rows.sample), features.profile, n_arms)
     return Adjusted(
         adjusted,
         features,
@@ -113,5 +115,6 @@ def adjust(
         stage.inflation,
         _notes(stage, _average_effects(source), adjusted),
         stage.baselines,
-        untried_treatments(trim(("overlap",), stage.rows.sample), features.profile, n_arms),
+        tried,
+        trends(sample, tried, features.binner.features) if tried else None,
     )

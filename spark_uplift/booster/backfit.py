@@ -46,7 +46,10 @@ class Layout(NamedTuple):
     @classmethod
     def of(cls, rows: Block, features: Sequence[Feature], profile: BinProfile, n_workers: int) -> "Layout":
         counts = bin_counts(rows)
-        return cls(features, profile, counts, list(map(bases_of, features, counts)), n_workers)
+        weights = (
+            counts if rows.weight is None else [np.bincount(own, rows.weight, N_BINS) for own in rows.bins]
+        )
+        return cls(features, profile, counts, list(map(bases_of, features, weights)), n_workers)
 
 
 @kernel

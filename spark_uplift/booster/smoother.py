@@ -16,6 +16,7 @@ from spark_uplift.numerics.statistics import ratio
 
 _N_WAVES = 14
 _N_KNOTS = 30
+_TAIL = 0.001
 _HEAVY_SHARE = 0.25
 # A shape's prior variance, in units of the noise that one fitted parameter has.
 _SIZES = 4.0 ** np.arange(1, 13)
@@ -52,8 +53,10 @@ def _waves(position: np.ndarray, shares: np.ndarray) -> np.ndarray:
             np.searchsorted(np.cumsum(shares), np.linspace(0.02, 0.98, _N_KNOTS)).clip(0, len(shares) - 1)
         ]
     )
-    hinges = np.maximum(position[:, None] - knots, 0)
-    hinges -= shares @ hinges + position[:, None] * ((shares * position) @ hinges)
+    # Beyond the rows that carry weight only the line goes on, since nothing there holds a bend in check.
+    held = position.clip(*position[np.searchsorted(np.cumsum(shares), [_TAIL, 1 - _TAIL])])[:, None]
+    hinges = np.maximum(held - knots, 0)
+    hinges -= shares @ hinges + held * ((shares * position) @ hinges)
     mixes, strengths, _ = np.linalg.svd(hinges.T @ (shares[:, None] * hinges))
     kept = np.flatnonzero(strengths > 1e-9)[: _N_WAVES - 1]
     return np.column_stack([position, hinges @ mixes[:, kept] / np.sqrt(strengths[kept])])
@@ -64,16 +67,21 @@ def _bases(values: np.ndarray, counts: np.ndarray) -> list[np.ndarray]:
     return [_waves(position, shares) for position in (values, np.cumsum(shares) - shares / 2)]
 
 
+def bin_values(feature: Feature) -> np.ndarray:
+    """The middle of each bin but the missing one, on a scale near 1. The feature is a number with two cuts or more."""
+    cuts = np.array(feature.cuts, float)
+    cuts[0] = cuts[0] if np.isfinite(cuts[0]) else cuts[1]  # Only the first can be infinite.
+    cuts = ratio(cuts / 2 - cuts[0] / 2, np.array(cuts[-1] / 2 - cuts[0] / 2))
+    edges = np.concatenate([[2 * cuts[0] - cuts[1]], cuts, [2 * cuts[-1] - cuts[-2]]])
+    return (edges[:-1] + edges[1:]) / 2
+
+
 def bases_of(feature: Feature, counts: np.ndarray) -> list[np.ndarray]:
     """Bases [bin, wave] in the feature's value and in its rank. A category, or a flag, has none."""
     counts = counts[MISSING_BIN + 1 : feature.n_bins]
     if feature.categorical or np.count_nonzero(counts) < 3:
         return []
-    cuts = np.array(feature.cuts, float)
-    cuts[0] = cuts[0] if np.isfinite(cuts[0]) else cuts[1]  # Only the first can be infinite.
-    cuts = ratio(cuts / 2 - cuts[0] / 2, np.array(cuts[-1] / 2 - cuts[0] / 2))
-    edges = np.concatenate([[2 * cuts[0] - cuts[1]], cuts, [2 * cuts[-1] - cuts[-2]]])
-    values = (edges[:-1] + edges[1:]) / 2
+    values = bin_values(feature)
     bases = _bases(values, counts)
     if counts.max() > _HEAVY_SHARE * counts.sum() and np.count_nonzero(counts) > _N_WAVES:
         # A value such as "no purchases" need not lie on the others' curve, and would take all the knots.

@@ -107,7 +107,7 @@ def calibrate(
     usual = np.stack([effects.mean(axis=0), effects.std(axis=0) * (np.ptp(effects, axis=0) > 0)])
     if not usual[1].any() or not bags.any():
         slopes = np.where(usual[1] > 0, 1.0, 0.0)
-        return Calibration(averages - slopes * usual[0], slopes, limits)
+        return Calibration(averages - slopes * usual[0], slopes, limits, averages, adjusted.trends)
 
     bounds = source.census.n_rows, adjusted.largest_weight or 1.0, intake.centre, 2 * intake.reach
     n_first = max(N_BAGS * _FIRST_ROWS // source.census.n_rows, _FEWEST_BAGS)
@@ -129,4 +129,6 @@ def calibrate(
         1 + np.exp(-evidence)
     )
     slopes = np.maximum(slopes, _LEAST_SLOPE) * (usual[1] > 0)
-    return Calibration(averages - slopes * (usual[0] + means * usual[1]), slopes, limits)
+    return Calibration(
+        averages - slopes * (usual[0] + means * usual[1]), slopes, limits, averages, adjusted.trends
+    )

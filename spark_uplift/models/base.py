@@ -87,10 +87,10 @@ class Model(ABC):
         **others: Column,
     ) -> Formula:
         """From each treatment's raw effect and its interval, which stretches to hold the calibrated effect."""
-        effects = self.calibration(raw) if self.calibration else raw
-        if (
-            self.calibration and (self.calibration.slopes != 1).any()
-        ):  # The mean over the arms stays as it was.
+        tried = sums(self.tried) if self.tried else []
+        effects = self.calibration(raw, tried) if self.calibration else raw
+        if self.calibration and self.calibration.averages is not None:
+            # The mean over the arms stays as it was.
             shares = np.array(self.training.rows[1:]) / sum(self.training.rows)
             control = total(
                 control,
@@ -100,9 +100,7 @@ class Model(ABC):
             (least(lower, own), greatest(upper, own))
             for (lower, upper), own in zip(intervals, effects, strict=False)
         ]
-        return Formula.of(
-            self.arms, self.limits, control, effects, ends, sums(self.tried) if self.tried else (), **others
-        )
+        return Formula.of(self.arms, self.limits, control, effects, ends, tried, **others)
 
     @property
     def effect_trees(self) -> list[Trees]:

@@ -6,8 +6,9 @@ from typing import Any, Self
 
 import numpy as np
 
-from spark_uplift.models.formula import Term, clipped
-from spark_uplift.models.schema import Archive, require
+from spark_uplift.models.formula import Term, clipped, sums
+from spark_uplift.models.schema import Archive, ensemble_arrays, require
+from spark_uplift.trees.routing import Ensemble
 
 
 @dataclass(frozen=True, eq=False)
@@ -17,19 +18,30 @@ class Calibration:
     offsets: np.ndarray
     slopes: np.ndarray
     limits: tuple[float, float]
+    averages: np.ndarray | None = (
+        None  # Each treatment's effect over all rows. None if only the limits are kept.
+    )
+    # Where a row had no chance of a treatment, nothing holds a model in check, so the effect is the average plus this.
+    trends: Ensemble | None = None
 
     @classmethod
     def within(cls, limits: tuple[float, float], n_treatments: int) -> Self:
         """One that only keeps the limits."""
         return cls(np.zeros(n_treatments), np.ones(n_treatments), limits)
 
-    def __call__(self, effects: Sequence[Term]) -> list[Term]:
+    def __call__(self, effects: Sequence[Term], tried: Sequence[Term]) -> list[Term]:
         span = self.limits[1] - self.limits[0]
         lines = zip(self.offsets.tolist(), self.slopes.tolist(), effects, strict=True)
-        return [clipped(raw if (a, b) == (0, 1) else a + b * raw, -span, span) for a, b, raw in lines]
+        effects = [raw if (a, b) == (0, 1) else a + b * raw for a, b, raw in lines]
+        if tried and self.trends and self.averages is not None:
+            parts = zip(effects, tried, self.averages.tolist(), sums(self.trends), strict=True)
+            effects = [flag * own + (1 - flag) * (average + trend) for own, flag, average, trend in parts]
+        return [clipped(effect, -span, span) for effect in effects]
 
     def arrays(self) -> dict[str, Any]:
         parts = {"offsets": self.offsets, "slopes": self.slopes, "limits": np.array(self.limits, float)}
+        parts |= {} if self.averages is None else {"averages": self.averages}
+        parts |= ensemble_arrays("trends", self.trends) if self.trends else {}
         return {f"calibration.{name}": values for name, values in parts.items()}
 
     @classmethod
@@ -39,4 +51,14 @@ class Calibration:
         )
         lowest, highest = saved.array("calibration.limits", np.float64, 2).tolist()
         require(lowest <= highest, "calibration.limits")
-        return cls(offsets, slopes, (lowest, highest))
+        averages = (
+            saved.array("calibration.averages", np.float64, len(slopes))
+            if saved.has("calibration.averages")
+            else None
+        )
+        trends = (
+            saved.ensemble("calibration.trends", len(slopes))
+            if saved.has("calibration.trends.values")
+            else None
+        )
+        return cls(offsets, slopes, (lowest, highest), averages, trends)

@@ -9,7 +9,7 @@ import numpy as np
 from spark_uplift.bins.layout import N_BAGS
 from spark_uplift.errors import InputError
 from spark_uplift.models.base import Model
-from spark_uplift.models.formula import BINS, Formula, Term, add_up, output, total
+from spark_uplift.models.formula import BINS, Formula, Term, add_up, greatest, least, output, total
 from spark_uplift.models.schema import Archive, ensemble_arrays, require
 from spark_uplift.numerics.jit import kernel
 from spark_uplift.numerics.statistics import t_quantiles
@@ -20,6 +20,7 @@ NEEDS_PAIRS = (
     "interval set before fitting."
 )
 _LEAVES_AT_ONCE = 1 << 21
+_BIAS_ALLOWANCE, _OUTWARD = 1.15, 0.3
 
 
 @kernel
@@ -91,8 +92,18 @@ class ForestModel(Model):
         effects = [mean - first for mean in others]
         margins = [output(widths, treatment) for treatment in range(n_arms - 1) if interval]
         return self._finished(
-            control, effects, [(raw - m, raw + m) for raw, m in zip(effects, margins, strict=False)]
+            control, effects, [self._interval(k, effects[k], margin) for k, margin in enumerate(margins)]
         )
+
+    def _interval(self, treatment: int, raw: Term, margin: Term) -> tuple[Term, Term]:
+        """The little bags measure only noise. Smoothing also pulls an effect towards the average, most at the extremes."""
+        if self.calibration is None or self.calibration.averages is None:
+            return raw - margin, raw + margin
+        offset, slope = float(self.calibration.offsets[treatment]), float(self.calibration.slopes[treatment])
+        calibrated = offset + slope * raw
+        centre, margin = calibrated if slope > 1 else raw, _BIAS_ALLOWANCE * max(slope, 1) * margin
+        outward = _OUTWARD * (calibrated - float(self.calibration.averages[treatment]))
+        return centre - margin + least(outward, 0), centre + margin + greatest(outward, 0)
 
     def _own_arrays(self) -> dict[str, Any]:
         return {**ensemble_arrays("leaves", self.leaves), "centre": float(self.centre), "paired": self.paired}

@@ -103,6 +103,18 @@ def test_rows_that_were_never_treated_are_left_alone(kind):
     assert ((scores.best_arm == "1") == (frame.x_area == "inland")).all()
 
 
+@pytest.mark.parametrize("kind", ["forest", "boosting"])
+def test_far_from_the_treated_rows_an_effect_goes_on_in_a_line(kind):
+    random = np.random.default_rng(8)
+    income = random.gamma(1.5, 10, 5000)
+    treated, effect = random.random(5000) < expit(2 - income / 2), 6 - 0.5 * income
+    frame = table(random, treated, 0, x_income=income)
+    frame["outcome"] = (2 + 0.8 * income + treated * effect) * random.gamma(2, 0.5, 5000)
+    scores = fit(kind, frame).predict(frame)
+    assert np.sqrt(np.mean((scores.uplift - effect) ** 2)) < 0.5 * effect.std()
+    assert (scores.best_arm[income > 25] == "0").all()
+
+
 @every_kind
 def test_a_confounder_with_more_levels_than_bins_is_corrected_for(kind):
     assert np.abs(fit(kind, frame := branches()).predict(frame).uplift).max() < 0.05

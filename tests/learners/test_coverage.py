@@ -83,5 +83,14 @@ def test_a_country_that_is_never_treated_draws_a_warning():
 
 
 def test_a_forest_s_intervals_cover_a_smooth_effect():
-    shares, widths = simulations.forest_coverage(simulations.smooth, 5000, 2, num_trees=200)
-    assert shares.mean() > 0.95 and widths.mean() < 0.75
+    shares, widths, _ = simulations.forest_coverage(simulations.smooth, 5000, 2, num_trees=200)
+    assert shares.mean() > 0.95 and widths.mean() < 0.85
+
+
+def test_a_forest_s_intervals_cover_extreme_effects_only_with_the_allowance_for_smoothing():
+    def cover(**options):
+        return simulations.forest_coverage(
+            partial(simulations.nie_wager, "B"), 5000, 2, num_trees=200, **options
+        )[2].mean()
+
+    assert cover() > 0.9 > 0.8 > cover(calibrate=False)
