@@ -19,7 +19,7 @@ from harness import CRITEO, session
 from pyspark.sql import functions as F
 
 from spark_uplift import allocate, evaluate
-from spark_uplift.evaluation.delta_method import N_GROUPS
+from spark_uplift.experiment.scan import ID_GROUPS
 
 sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
 from evaluation_rows import measured
@@ -85,7 +85,7 @@ def five_rows_an_id(rng, n):
         "score": x - 0.25,
         "arm": arm,
         "outcome": outcome,
-        "group": rng.integers(N_GROUPS, size=n // 5)[unit],
+        "group": rng.integers(ID_GROUPS, size=n // 5)[unit],
     }
 
 
