@@ -4,6 +4,8 @@ import re
 from dataclasses import fields
 from pathlib import Path
 
+import numpy as np
+import pandas as pd
 import pytest
 from pyspark.sql import functions as F
 
@@ -30,6 +32,17 @@ def test_the_example_of_other_tables_finds_the_effect(tmp_path, monkeypatch):
     exec(examples("docs/tables.md"), names := {})
     assert names["result"].beats_random
     assert names["scored"]["arm_uplift"].struct["1"].to_list() == names["scored"]["uplift"].to_list()
+
+
+def test_the_example_of_a_roll_out_finds_the_effect():
+    random = np.random.default_rng(0)
+    trial = pd.DataFrame(
+        {"age": random.normal(size=4000), "region": "east", "day": random.integers(9, size=4000)}
+    )
+    trial["treatment"] = random.random(4000) < 0.1 + 0.07 * trial.day
+    trial["outcome"] = random.normal(trial.day + trial.treatment)
+    exec(examples("docs/real-experiments.md"), names := {"trial": trial})
+    assert names["scored"].uplift.mean() == pytest.approx(1, abs=0.1)
 
 
 def test_the_guide_s_examples_run_and_find_the_effect(spark, tmp_path, monkeypatch):

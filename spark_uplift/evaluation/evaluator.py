@@ -55,14 +55,15 @@ class UpliftEvaluator(Evaluator, Stage):
         )
         table = as_table(dataset, settings.column_roles | measure_roles(score_col))
         with table.progress("UpliftEvaluator") as progress:
-            study = Study(table, model_roles(table, given, score_col), USUAL_LEVEL, progress)
+            adjust = settings.adjust and (metric != "mse" or bool(settings.adjust_cols))
+            study = Study(table, model_roles(table, given, score_col, adjust), USUAL_LEVEL, progress, adjust)
             score = Effects.of(table, score_col, study.experiment.arms[1:])
             truth = true_effects(table, study.experiment, score) if metric == "mse" else None
             if metric == "mse" and not truth:
                 raise InputError(
                     "The metric mse needs the true effects, in true_uplift or true_uplift_<arm>."
                 )
-            measures = study.measure(Offers(study.experiment, score, truth), settings.adjust and not truth)
+            measures = study.measure(Offers(study.experiment, score, truth))
         if metric == "uplift_at_k":
             return float(measures.curve().at[whole_percent(settings.k), "effect"])
         if metric == "response":

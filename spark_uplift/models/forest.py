@@ -96,7 +96,7 @@ class ForestModel(Model):
         )
 
     def _interval(self, treatment: int, raw: Term, margin: Term) -> tuple[Term, Term]:
-        """The little bags measure only noise. Smoothing also pulls an effect towards the average, most at the extremes."""
+        """The little bags measure noise. Smoothing also pulls effects to the average, most of all extreme ones."""
         if self.calibration is None or self.calibration.averages is None:
             return raw - margin, raw + margin
         offset, slope = float(self.calibration.offsets[treatment]), float(self.calibration.slopes[treatment])
