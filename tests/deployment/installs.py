@@ -130,7 +130,7 @@ def test_without_pyspark_or_java_the_whole_job_runs_and_spark_says_what_to_insta
     command("allocate --model model --input test.csv --cost 0.5 --budget 50 --output audience.csv")
     with (tmp_path / "audience.csv").open() as audience:
         assert sum(row["action"] == "1" for row in csv.DictReader(audience)) == 100
-    assert "<svg" in (tmp_path / "report.html").read_text()
+    assert "data:image/png" in (tmp_path / "report.html").read_text()
     refusal = command("score --model model --input test.csv --output scores.csv --engine spark", code=3)
     assert INSTALL_SPARK in refusal.stderr
 
