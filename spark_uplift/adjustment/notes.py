@@ -22,6 +22,8 @@ def too_small_for(roles: Roles) -> InputError:
 def moved(adjustment: Adjustment, plain: np.ndarray, adjusted: np.ndarray) -> str | None:
     """The plain effect beside the adjusted one, for the treatment in which they differ most."""
     roles, arms = adjustment.roles, adjustment.intake.facts.arms
+    if roles.propensity_col:
+        return None
     features = [name for name in adjustment.causes if name not in adjustment.intake.facts.adjusting]
     most = int(np.argmax(np.abs(plain - adjusted)))
     figures = (

@@ -9,6 +9,7 @@ import operator
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import NoReturn
 
 import numpy as np
 
@@ -21,8 +22,8 @@ from spark_uplift.adjustment.baselines import (
 )
 from spark_uplift.adjustment.outliers import Outliers, tail_sums
 from spark_uplift.adjustment.propensities import Propensities, fit_log_odds, predict_arms
-from spark_uplift.adjustment.rows import COMPARED, Fitter, Rows, overlap_of
-from spark_uplift.adjustment.strata import Bounds, CommonControl, Strata, Survey
+from spark_uplift.adjustment.rows import COMPARED, Fitter, Rows, Step, overlap_of
+from spark_uplift.adjustment.strata import CROSSED, Bounds, CommonControl, Strata, Survey, with_crossed_levels
 from spark_uplift.bins.blocks import Block
 from spark_uplift.bins.intake import Intake
 from spark_uplift.booster.backfit import Layout
@@ -30,6 +31,7 @@ from spark_uplift.booster.losses import weights_of
 from spark_uplift.booster.outcomes import OutcomeScale
 from spark_uplift.booster.rounds import Boost, fold_of_bags
 from spark_uplift.errors import InputError, listing
+from spark_uplift.numerics.statistics import ratio
 from spark_uplift.numerics.threads import N_CORES
 from spark_uplift.settings import Roles
 from spark_uplift.trees.importances import swap_changes
@@ -38,6 +40,8 @@ from spark_uplift.trees.source import Source
 
 FEATURES_BASELINE = "features_baseline"  # In `extra`: the part of the baseline that a model can keep.
 
+MOSTLY = 0.9  # A treatment that is compared with less of the control ran in only some rows.
+
 _SAMPLE_ROWS = 300_000
 _SAMPLE_VALUES = 8_000_000
 _THOROUGH = 6  # A thorough sample is this many times larger.
@@ -45,10 +49,10 @@ _FEWEST_ROWS = 100
 _TAME_SPREADS = 20
 # Held-out log-likelihood that a model must gain over the arms' shares to be used, and to be refused.
 _CONFOUNDING_NATS, _REFUSING_NATS = 4.0, 8.0
-# The same two for a column's levels, as normal deviates.
-_CONFOUNDING_DEVIATE, _REFUSING_DEVIATE = 3.3, 5.0
-# Without such evidence, one of adjust_cols gets fixed effects if they use up less of the information than this.
+_REFUSING_DEVIATE = 5.0  # The same for a feature's levels.
+# Without evidence of confounding, one of adjust_cols gets fixed effects if its leverage is below this.
 _MOST_LEVERAGE = {True: 0.6, False: 0.1}  # By whether it is a category.
+_MOST_LONE = 0.3
 _SMALL_LEVELS = 0.004  # A leverage.
 _LEAST_OVERLAP = 0.05
 
@@ -66,7 +70,7 @@ class Adjustment:
     largest_weight: float | None
     limits: tuple[float, float]  # Of the outcome.
     causes: list[str] = field(default_factory=list)  # The columns that were found to predict the arm.
-    strata: list[int] = field(default_factory=list)  # The columns with fixed effects.
+    strata: dict[str, str] = field(default_factory=dict)  # The columns with fixed effects, by key in `extra`.
     # The features among them whose levels are small. A cross-fitted value for such a level is off the other way
     # from the rows that it is for, so no model may see them.
     small_strata: list[int] = field(default_factory=list)
@@ -117,15 +121,15 @@ class Adjustment:
         return Layout.of(rows, self.intake.binner.features, profile, N_CORES)
 
     def _fitted(
-        self, fitter: Fitter, correlation: float, hidden: list[int], purpose: str | None
+        self, fitter: Fitter, correlation: float, prepare: Step, purpose: str | None
     ) -> list[Ensemble]:
-        """Models that do not see the `hidden` columns: from the sample, or for a `purpose` from all the rows."""
-        layout = self._layout(sample := _blinded(hidden, self.rows.sample), correlation)
+        """Models of the prepared rows: from the sample, or for a `purpose` from all the rows."""
+        layout = self._layout(sample := prepare(self.rows.sample), correlation)
         if purpose is None:
             found = fitter(sample, layout, range(self.n_folds))
         else:
             self.rows = self.rows.settled()
-            found = self.rows.fit(fitter, partial(_blinded, hidden), self.n_folds, layout, purpose)
+            found = self.rows.fit(fitter, prepare, self.n_folds, layout, purpose)
         return [terms.ensemble(layout.features, layout.counts) for terms in found]
 
     def cap_outliers(self) -> None:
@@ -141,7 +145,7 @@ class Adjustment:
             self.outliers, self.rows = outliers, self.rows.then(outliers)
             self.limits = max(self.limits[0], outliers.limits[0]), min(self.limits[1], outliers.limits[1])
 
-    def _refuse_as_not_random(self, names: list[str]) -> None:
+    def _refuse_as_not_random(self, names: list[str]) -> NoReturn:
         within = f" within {listing(self.roles.adjust_cols)}" if self.roles.adjust_cols else ""
         raise InputError(
             f"randomized is set, but the arm can be predicted from {listing(names, 5)}{within}. If that was "
@@ -149,30 +153,41 @@ class Adjustment:
             "add it to adjust_cols."
         )
 
-    def _stratify(self, position: int) -> None:
-        column = self.intake.facts.columns[position].name
-        step = Strata.of(self.rows, f"level{position}", column, self._bounds, self.shares, self.leans)
+    def _stratify(self, key: str) -> None:
+        step = Strata.of(self.rows, key, self.strata[key], self._bounds, self.shares, self.leans)
         self.rows, self.largest_weight = self.rows.then(step), step.largest_weight
 
+    def _add_strata(self, key: str, names: list[str], survey: Survey) -> None:
+        self.strata[key] = " by ".join(names)
+        self._stratify(key)
+        self.causes += [name for name in names if survey.confounds and name not in self.causes]
+        self.absorbed += (1 - self.absorbed) * survey.absorbed
+        self._require_overlap(names)
+
     def _find_strata(self) -> None:
-        facts = self.intake.facts
+        facts, given = self.intake.facts, {}
         for position in reversed(self.intake.levelled):  # So adjust_cols come first.
-            column, given = facts.columns[position], position >= len(facts.columns) - facts.n_adjusting
-            survey = Survey.of(self.rows, f"level{position}", self._bounds, len(self.shares))
-            found = survey.evidence > _CONFOUNDING_DEVIATE
-            if self.roles.randomized and not given:
-                if survey.evidence > _REFUSING_DEVIATE:
-                    self._refuse_as_not_random([column.name])
-            elif found or (given and survey.leverage < _MOST_LEVERAGE[column.categorical]):
-                self._stratify(position)
-                self.strata.append(position)
+            column, key = facts.columns[position], f"level{position}"
+            survey = Survey.of(self.rows, key, self._bounds, len(self.shares))
+            # A value that is hardly ever repeated is an amount or a time, which its bins serve.
+            repeats, cheap = survey.lone < _MOST_LONE, survey.leverage < _MOST_LEVERAGE[column.categorical]
+            if position >= len(facts.columns) - facts.n_adjusting:
+                wanted = (repeats and cheap) or (survey.confounds and (repeats or column.categorical))
+                given |= {key: column.name} if wanted else {}
+            elif self.roles.randomized and survey.evidence > _REFUSING_DEVIATE:
+                self._refuse_as_not_random([column.name])
+            else:
+                wanted = survey.confounds and not self.roles.randomized
+            if wanted:
+                self._add_strata(key, [column.name], survey)
                 if survey.leverage > _SMALL_LEVELS:
                     self.small_strata.append(sum(earlier.width for earlier in facts.columns[:position]))
-                self.causes += [column.name] * found
-                self.absorbed += (1 - self.absorbed) * survey.absorbed
-                self._require_overlap([column.name])
-        for position in self.strata[:-1]:  # Balancing one column unsettles the others.
-            self._stratify(position)
+        for key in [*self.strata][:-1]:  # Balancing one column unsettles the others.
+            self._stratify(key)
+        if len(given) > 1:  # The chances may have been set for each store on each day.
+            self.rows = self.rows.then(partial(with_crossed_levels, [*given]))
+            if (survey := Survey.of(self.rows, CROSSED, self._bounds, len(self.shares))).confounds:
+                self._add_strata(CROSSED, [*given.values()], survey)
 
     def _predictors(self, hidden: list[int], seed: int) -> tuple[np.ndarray, float]:
         """The columns that predict the arm, most first, and how clearly they do."""
@@ -215,7 +230,9 @@ class Adjustment:
         if not len(predictors):
             return
         fitter = partial(fit_log_odds, self.shares, self.n_folds, seed)
-        log_odds = self._fitted(fitter, self.intake.clustering.arm, hidden, "fitting the propensities")
+        log_odds = self._fitted(
+            fitter, self.intake.clustering.arm, partial(_blinded, hidden), "fitting the propensities"
+        )
         step = Propensities.of(log_odds, self.shares, self.leans, self.rows.sample, self._rows_per_unit)
         self.rows, self.confounded = self.rows.then(step), True
         self.largest_weight = (self.largest_weight or 1) * step.largest_factor
@@ -230,8 +247,14 @@ class Adjustment:
             undersmoothed_boost if careful else partial(quick_boost, thorough=self.thorough)
         )
         fitter = partial(fit_baseline, scale, boost, self.n_folds, seed)
+        # A node pools the control's rows, so their residual must not depend on the treatments that they could get.
+        of_controls = self.leans and not self.thorough and self.compared_controls.min() < MOSTLY
+        prepare = _controls if of_controls else _blinded
         models = self._fitted(
-            fitter, intake.clustering.outcome, hidden, "fitting the baseline" if careful else None
+            fitter,
+            intake.clustering.outcome,
+            partial(prepare, hidden),
+            "fitting the baseline" if careful else None,
         )
         return Baselines(with_one_level(models, scale, sample), scale, intake.centre, name)
 
@@ -245,6 +268,12 @@ class Adjustment:
             self.rows = self.rows.then(_with_features_baseline)
 
     @property
+    def compared_controls(self) -> np.ndarray:
+        """By treatment: the share of the control's weight that it is compared with."""
+        controls = weights_of(self.rows.sample) * (self.rows.sample.arm == 0)
+        return ratio(self.compared @ controls, controls.sum(), 1)
+
+    @property
     def is_partial(self) -> bool:
         """Whether the treatments differ in the rows that they are compared on."""
         return bool(np.ptp(self.compared * 1, axis=0).any())
@@ -253,8 +282,8 @@ class Adjustment:
         """Restore the exact balance within levels, and centre the residuals there."""
         if self.strata and (self.confounded or self.baselines):
             self.rows = self.rows.settled()
-            for position in self.strata * min(len(self.strata), 2):
-                self._stratify(position)
+            for key in [*self.strata] * min(len(self.strata), 2):
+                self._stratify(key)
         if self.leans and self.baselines and self.is_partial:
             self.rows = self.rows.settled()
             self.rows = self.rows.then(CommonControl.of(self.rows, self._bounds, len(self.shares)))
@@ -262,10 +291,8 @@ class Adjustment:
     @property
     def inflation(self) -> np.ndarray:
         """By treatment: the factor on a variance that takes the residuals as independent and the control as one."""
-        controls = weights_of(self.rows.sample) * (self.rows.sample.arm == 0)
-        matched = self.compared @ controls / controls.sum() if controls.any() else 1.0
         control, treated = self.shares[0], self.shares[1:]
-        return (control + treated) / (control + treated * matched) / (1 - self.absorbed)
+        return (control + treated) / (control + treated * self.compared_controls) / (1 - self.absorbed)
 
 
 def _blinded(hidden: list[int], block: Block) -> Block:
@@ -274,6 +301,10 @@ def _blinded(hidden: list[int], block: Block) -> Block:
     bins = block.bins.copy()
     bins[hidden] = 0
     return replace(block, bins=bins, _derived={})
+
+
+def _controls(hidden: list[int], block: Block) -> Block:
+    return _blinded(hidden, block.take(np.flatnonzero(block.arm == 0)))
 
 
 def _with_features_baseline(block: Block) -> Block:

@@ -31,7 +31,10 @@ from spark_uplift.numerics.hashes import hash_of
 from spark_uplift.numerics.statistics import ratio
 from spark_uplift.numerics.sums import addable, sums_by
 
+CROSSED = "levels"  # In `extra`: the hash of several columns' levels together.
+
 _N_FOLDS = 8
+_CONFOUNDING_DEVIATE = 3.3
 _MOST_ABSORBED = 0.5  # A level with several arms has at least two units.
 _SURVEYED_VALUES = 4_000_000
 _MOST_CELLS = 20_000_000  # Levels times arms.
@@ -82,6 +85,10 @@ def _positions(keys: np.ndarray, among: np.ndarray) -> np.ndarray:
     return pc.index_in(pa.array(keys), pa.array(among)).to_numpy()
 
 
+def with_crossed_levels(keys: list[str], block: Block) -> Block:
+    return block.with_values(extra=block.extra | {CROSSED: hash_of(*(block.extra[key] for key in keys))})
+
+
 def _by_fold(key: str, bounds: Bounds, n_arms: int, most: int, block: Block) -> LevelSums:
     if len(block) > most and len(distinct := np.unique(block.extra[key])) > most:
         block = block.take(np.flatnonzero(block.extra[key] < distinct[most]))
@@ -98,7 +105,12 @@ class Survey(NamedTuple):
 
     leverage: float  # One over the units in a level: the share of the information that fixed effects use up.
     absorbed: float  # The same among the levels that have several arms, which are the ones that count.
+    lone: float  # The share of the levels that lie in a single fold, as those with one unit do.
     evidence: float  # A normal deviate: whether a level's arms go with its other rows' arms or outcomes.
+
+    @property
+    def confounds(self) -> bool:
+        return self.evidence > _CONFOUNDING_DEVIATE
 
     @classmethod
     def of(cls, rows: Rows, key: str, bounds: Bounds, n_arms: int) -> Self:
@@ -127,8 +139,9 @@ class Survey(NamedTuple):
         # Blocking makes the first negative, and is no confounding. The others allow for their number.
         of_arms, *of_outcomes = ratio(products.sum(axis=0), np.sqrt((products**2).sum(axis=0)))
         evidence = max(of_arms, np.sqrt(max(np.square(of_outcomes).max() - 2 * np.log(n_arms - 1), 0)))
+        lone = float(np.mean(np.count_nonzero(weights[sizes > 0], axis=1) == 1))
         mixed = np.count_nonzero(sums[..., 0].sum(axis=1), axis=1) > 1
-        return cls(leverage(sizes > 0), min(leverage(mixed), _MOST_ABSORBED), float(evidence))
+        return cls(leverage(sizes > 0), min(leverage(mixed), _MOST_ABSORBED), lone, float(evidence))
 
 
 def _by_arm(key: str, bounds: Bounds, n_arms: int, block: Block) -> LevelSums:
@@ -170,9 +183,12 @@ class Strata:
         weights, residuals, counts, matched = found.sums.T  # [arm, level]
         odds = ratio(weights / shares[:, None], matched / shares[0])
         missed = (counts == 0) & (shares[:, None] * counts.sum(axis=0) >= FEWEST_MISSED)
-        overlap = np.where(odds > 0, COMPARED, np.where(missed, UNTRIED, UNMATCHED))[1:]
+        # A level whose rows have no weight says nothing of overlap.
+        overlap = np.where((odds > 0) | ~weights.any(axis=0), COMPARED, np.where(missed, UNTRIED, UNMATCHED))[
+            1:
+        ]
         before = np.where(weights[0] > 0, ratio(matched, weights[0]), 0)
-        factors = balancing_factors(odds, before, comparable_arms(overlap), shares, leans)
+        factors = balancing_factors(odds, before, comparable_arms(overlap) & (odds > 0), shares, leans)
         totals, sizes = (factors * residuals).sum(axis=0), (factors * weights).sum(axis=0)
         means = ratio(totals - sizes * ratio(totals.sum(), sizes.sum()), sizes)
         return cls(key, found.keys, factors, overlap, means, found.largest_weight * factors.max())

@@ -8,10 +8,11 @@ import numpy as np
 
 from spark_uplift.adjustment import notes
 from spark_uplift.adjustment.baselines import Baselines
-from spark_uplift.adjustment.stage import FEATURES_BASELINE, Adjustment
+from spark_uplift.adjustment.stage import FEATURES_BASELINE, MOSTLY, Adjustment
 from spark_uplift.adjustment.support import trends, untried_treatments
 from spark_uplift.bins.blocks import Block
 from spark_uplift.bins.intake import Intake
+from spark_uplift.errors import InputError
 from spark_uplift.numerics.blas import one_blas_thread
 from spark_uplift.settings import Settings
 from spark_uplift.trees.estimands import Estimand
@@ -56,6 +57,8 @@ def _notes(stage: Adjustment, plain: np.ndarray, source: Source) -> list[str]:
             found[0] and f"{found[0]} An average leans towards the rows that were likely to get any arm."
         )
     if lacking.max() > _MOST_UNWARNED:
+        if set(stage.causes) & (set(facts.adjusting) - set(stage.roles.feature_cols)):
+            overlap[0] += " A model can keep a treatment from such rows only by its feature_cols."
         warnings.warn(overlap[0], stacklevel=2)
     if stage.outliers:
         sentence = stage.outliers.sentence(stage.roles.outcome_col, (facts.lowest, facts.highest), facts.arms)
@@ -95,8 +98,17 @@ def adjust(
     stage.balance(settings.seed)
     if estimand.takes_baseline:
         stage.remove_baseline(settings.seed)
+    elif stage.compared_controls.min() < MOSTLY:
+        raise InputError(
+            f"Arm {intake.facts.arms[1 + int(stage.compared_controls.argmin())]!r} ran in only some of the rows, which "
+            "this criterion cannot allow for. Use criterion='causal', or leave that arm out."
+        )
     stage.finish()
-    if not stage.rows.steps and stage.rows.snapshot is source.snapshot and not intake.levelled:
+    if (
+        not stage.rows.steps
+        and stage.rows.snapshot is source.snapshot
+        and not (intake.levelled or intake.facts.n_adjusting)
+    ):
         return plain
 
     features = features.within(stage.limits)

@@ -80,7 +80,7 @@ def summarise(study: Study, measures: Measures, ids: Ids | None) -> ExperimentCh
         )
     if arms["events"].min() < _FEW_EVENTS:
         notes.append(
-            f"Arm {arms['events'].idxmin()!r} has only {arms['events'].min():,} rows where "
+            f"Arm {arms['events'].idxmin()!r} has {arms['events'].min():,} rows where "
             f"{roles.outcome_col!r} is not zero, so the intervals are rough."
         )
     if ids is not None and ids.in_several_arms:

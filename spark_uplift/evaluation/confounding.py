@@ -10,7 +10,7 @@ from spark_uplift.evaluation.balance import CLEAR, follows_treatment
 from spark_uplift.evaluation.measures import Measures
 from spark_uplift.evaluation.offers import Offers
 from spark_uplift.evaluation.study import Study
-from spark_uplift.policy.effects import MODEL_OUTPUT, ScoreColumns, column_names, model_facts
+from spark_uplift.policy.effects import MODEL_OUTPUT, ScoreColumns, column_names, model_facts, uses_arm_uplift
 from spark_uplift.tables.expressions import Plain
 from spark_uplift.tables.table import SCALAR_KINDS
 
@@ -79,7 +79,7 @@ def _unnamed_columns(study: Study, outputs: Sequence[ScoreColumns | None]) -> li
 def _with_features(study: Study, names: list[str]) -> Study:
     trial = Study(
         study.table,
-        replace(study.roles, feature_cols=names, categorical_cols=None, randomized=False),
+        replace(study.roles, feature_cols=names, adjust_cols=None, categorical_cols=None, randomized=False),
         study.level,
         study.progress,
     )
@@ -89,18 +89,38 @@ def _with_features(study: Study, names: list[str]) -> Study:
     return trial
 
 
+def _uneven_unnamed(study: Study, outputs: Sequence[ScoreColumns | None]) -> tuple[Study, list[str]]:
+    """A study of the columns whose role is unknown, and those in which the arms differ."""
+    if not (unnamed := _unnamed_columns(study, outputs)[:_MOST_UNNAMED]):
+        return study, []
+    sample, _, bins = (trial := _with_features(study, unnamed)).sampled
+    causes = [name for name, own in zip(unnamed, bins, strict=True) if not follows_treatment(own, sample)]
+    balance = (trial := trial if causes == unnamed else _with_features(study, causes)).balance
+    return trial, [] if balance is None else balance.index[~balance["balanced"]].tolist()
+
+
+def lost_facts_note(study: Study, outputs: Sequence[ScoreColumns | None]) -> str | None:
+    """For a model's scores that no longer say what it was adjusted for, as after a merge or in a CSV file."""
+    score_col, roles = outputs[0] or "", study.roles
+    if model_facts(study.table, score_col) or not uses_arm_uplift(study.table, score_col):
+        return None
+    uneven = [] if roles.adjust_cols or roles.propensity_col else _uneven_unnamed(study, outputs)[1]
+    if uneven := [name for name in uneven if name not in (roles.feature_cols or ())]:
+        return (
+            f"The arms differ in {listing(uneven, 5)}, and these scores no longer say what their model corrected for. "
+            "If that was known before the treatment, the figures are biased: give it in adjust_cols."
+        )
+    return None
+
+
 def _doubt_from_unnamed(study: Study, offers: Offers, outputs: Sequence[ScoreColumns | None]) -> str | None:
     """Look for confounding in columns whose role is unknown.
 
     A column that differs between the arms may be a cause of the assignment or a result of it, so the
     figures are never adjusted for one. But a verdict that would not survive the adjustment is withheld.
     """
-    if not (unnamed := _unnamed_columns(study, outputs)[:_MOST_UNNAMED]):
-        return None
-    sample, _, bins = (trial := _with_features(study, unnamed)).sampled
-    causes = [name for name, own in zip(unnamed, bins, strict=True) if not follows_treatment(own, sample)]
-    balance = (trial := trial if causes == unnamed else _with_features(study, causes)).balance
-    if balance is None or balance["balanced"].all():
+    trial, uneven = _uneven_unnamed(study, outputs)
+    if not uneven:
         return None
     try:
         if trial.measure(offers).beats_random():
@@ -108,6 +128,6 @@ def _doubt_from_unnamed(study: Study, offers: Offers, outputs: Sequence[ScoreCol
     except InputError:  # The columns determine the arm, so nothing can be ruled out.
         pass
     return (
-        f"the arms differ in {listing(balance.index[~balance['balanced']], 5)}, and that could explain the "
+        f"the arms differ in {listing(uneven, 5)}, and that could explain the "
         f"score's lead. {_NAME_THE_CAUSES} If the treatment caused those differences, set adjust to false."
     )

@@ -198,7 +198,7 @@ def _count_rankings(
         cells[name] = coarse, terms
         found[name] = {"coarse": tally(coarse, n_coarse, terms, group), "fine": sums_by(fine, n_fine, terms)}
         if name == "yield":
-            found[name]["spend"] = sums_by(fine, n_fine, [rows.weight, rows.weight * block["spend"]])
+            found[name]["spend"] = sums_by(fine, n_fine, [terms[0], terms[0] * block["spend"]])
         if name == "score":
             scores = scores_of(block[name])
             sides = terms[1::2] > 0

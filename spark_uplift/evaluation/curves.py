@@ -131,12 +131,13 @@ def group_effects(sums: np.ndarray) -> dict[str, np.ndarray]:
     return {"effect": _effects(by_term, by_term.sum(axis=-1, keepdims=True))}
 
 
-def policy_values(sums: np.ndarray) -> dict[str, np.ndarray]:
-    """Treating the first of two bins, treating as many rows at random, and the difference."""
+def policy_values(sums: np.ndarray, reach: float = 1.0) -> dict[str, np.ndarray]:
+    """Treating the first of two bins, treating as many rows at random, and the difference. The bins hold the
+    share `reach` of the rows, and the rest gain nothing."""
     by_term = np.moveaxis(sums, -1, 0)
     chosen, total = by_term[..., :1], by_term.sum(axis=-1, keepdims=True)
     effects = np.concatenate([_effects(chosen, total), _effects(total, total)], axis=-1)
-    gain = ratio(chosen[ALL], total[ALL]) * effects
+    gain = reach * ratio(chosen[ALL], total[ALL]) * effects
     return {
         "gain": gain,
         "response": ratio(total[CONTROL_SUM], total[CONTROL]) + gain,

@@ -7,7 +7,7 @@ from typing import Any
 
 from spark_uplift.errors import InputError
 from spark_uplift.evaluation.check import summarise
-from spark_uplift.evaluation.confounding import find_doubt
+from spark_uplift.evaluation.confounding import find_doubt, lost_facts_note
 from spark_uplift.evaluation.measures import Measures
 from spark_uplift.evaluation.offers import Offers, action_rule, true_effects
 from spark_uplift.evaluation.results import Evaluation
@@ -92,7 +92,11 @@ def evaluate(
         )
         measures = study.measure(offers, describe=True)
         doubt = find_doubt(study, offers, measures, outputs) if adjust else None
-        return _result(study, measures, doubt, score_col, compare_col)
+        result = _result(study, measures, doubt, score_col, compare_col)
+        if adjust and not doubt and (note := lost_facts_note(study, outputs)):
+            warnings.warn(note, stacklevel=2)
+            result.notes.insert(0, note)
+        return result
 
 
 def model_roles(table: Table, given: dict[str, Any], score_col: ScoreColumns, adjust: bool = True) -> Roles:

@@ -229,10 +229,16 @@ class Measures:
         table.loc[lacking, ["observed", "observed_lower", "observed_upper"]] = np.nan
         return described.join(table).sort_values("predicted", ascending=False, ignore_index=True)
 
+    def _policy_values(self, outcome: str) -> dict[str, Figure]:
+        tally = self.counts.found["policy", outcome]
+        return figures(
+            partial(curves.policy_values, reach=tally["sums"][:, ALL].sum() / self.total_weight), tally
+        )
+
     def _policy_columns(self, outcome: str, name: str, scale: float) -> pd.DataFrame:
         """One row for nobody, for everybody under each treatment, for the policy and for its random twin."""
         everybody = self._arm_effects(outcome)
-        policy = figures(curves.policy_values, self.counts.found["policy", outcome])["gain"]
+        policy = self._policy_values(outcome)["gain"]
         parts = [pd.DataFrame(self.confidence.columns(name, figure)) for figure in (everybody, policy)]
         return pd.concat([parts[0].mul(self._reach(), axis=0), parts[1]], ignore_index=True) * scale
 
@@ -250,7 +256,7 @@ class Measures:
             figures(partial(curves.blanket_responses, reach=self._reach()), found["arms", "outcome"])[
                 "response"
             ],
-            figures(curves.policy_values, found["policy", "outcome"])["response"],
+            self._policy_values("outcome")["response"],
         )
         parts = [pd.DataFrame(self.confidence.columns("response", figure, centre)) for figure in responses]
         table = pd.concat(parts, ignore_index=True).join(self._policy_columns("outcome", "gain", 1.0))
@@ -264,7 +270,7 @@ class Measures:
     def profit(self) -> pd.DataFrame:
         """Profit on all these rows, spending down the ranking by net gain per unit of cost."""
         gain = self._ranked("yield", curves.curves)["uplift"]
-        table = pd.DataFrame(self.confidence.columns("profit", gain)) * self.total_weight
+        table = pd.DataFrame(self.confidence.columns("profit", gain)) * gain.tally["sums"][:, ALL].sum()
         table.insert(0, "budget", curves.top_fractions(self.counts.found["yield"]["spend"], PERCENTS)[1])
         table.insert(0, "fraction", PERCENTS)
         return table

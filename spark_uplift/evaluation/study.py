@@ -82,10 +82,13 @@ class Study:
 
     @cached_property
     def balance(self) -> pd.DataFrame | None:
-        if not self.roles.feature_cols:
+        weighted = (
+            self.roles.propensity_col and self.roles.adjust_cols
+        )  # Then the weights must balance those too.
+        if not (self.roles.feature_cols or weighted):
             return None
         sample, intake, bins = self.sampled
-        features = intake.features_alone().binner.features
+        features = (intake if weighted else intake.features_alone()).binner.features
         return balance_table(features, bins[: len(features)], sample, len(self.experiment.arms))
 
     def _load(self, offers: Offers | None, with_features: bool) -> tuple[Snapshot, Source | None]:

@@ -27,7 +27,7 @@ _FIRST_ROWS, _FEWEST_BAGS = 300_000, 8
 _SETTLED_ERROR = 0.1  # Of a slope, below which more rows are not worth scoring.
 _LEAST_SLOPE = 1e-3  # So that the rows keep their order, which evaluation can still judge.
 _MOST_DEVIATIONS = 50
-_COMPARED_ROWS = 4_000
+_COMPARED_ROWS = 1_500
 
 
 class SlopePrior(NamedTuple):

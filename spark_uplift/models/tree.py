@@ -166,7 +166,9 @@ class TreeModel(Model):
 
     def _remarks(self) -> list[str]:
         settings, level = self.training.settings, f"{100 * self._level(None):g}%"
-        if settings["honest"]:
+        if self.estimates.rows[0].sum() == sum(self.training.rows) and len(self.trees.nodes) == 1:
+            method = f"Effects and {level} intervals come from all the rows."
+        elif settings["honest"]:
             method = f"Effects and {level} intervals come from the half of the rows that did not choose the splits."
         else:
             method = (

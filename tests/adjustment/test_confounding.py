@@ -166,6 +166,70 @@ def test_two_columns_are_adjusted_for_together():
     assert found.plain_effect > 2 and found.effect_lower < 0 < found.effect_upper < 0.08
 
 
+def test_chances_that_were_set_for_each_shop_on_each_day_are_corrected_for():
+    random, n = np.random.default_rng(9), 16_000
+    shop, day = random.integers(100, size=n), random.integers(8, size=n)
+    both = random.normal(size=(100, 8))[shop, day]
+    frame = table(random, random.random(n) < expit(both), 2 * both, shop=shop, day=day)
+    found = check(frame, adjust_cols=["shop", "day"], randomized=True).arms.loc["1"]
+    assert found.plain_effect > 1 and abs(found.effect) < 0.06
+
+
+def test_amounts_and_times_are_not_taken_for_levels():
+    random, n = np.random.default_rng(10), 10_000
+    spend, second = (
+        (random.random(n) < 0.08) * random.integers(1, 50_000, n),
+        random.integers(100_000, size=n),
+    )
+    treated = random.random(n) < 0.1 + 0.5 * second / 100_000
+    frame = table(random, treated, second / 20_000 + 5 * treated * (spend > 0), spend=spend, second=second)
+    found = check(frame, adjust_cols=["spend", "second"]).arms.loc["1"]
+    assert found.rows_compared == n and found.effect == pytest.approx(0.4, abs=0.12)
+
+
+def one_arm_in_each_area(n=12_000):
+    random = np.random.default_rng(11)
+    east, x = random.random(n) < 0.5, random.normal(size=n)
+    arm = random.integers(2, size=n) * np.where(east, 1, 2)
+    return table(
+        random, arm, np.choose(arm, [0, 1, 3 * (x > 0)]), x_side=x, x_area=np.where(east, "east", "west")
+    )
+
+
+def test_one_arm_s_varying_effect_does_not_leak_into_another_s():
+    frame = one_arm_in_each_area()
+    effects = pd.DataFrame(fit("tree", frame).predict(frame).arm_uplift.tolist())
+    means = effects.groupby([frame.x_area, frame.x_side > 0]).mean()
+    assert [*means["1"]["east"], *means["2"]["west"]] == pytest.approx([1, 1, 0, 3], abs=0.13)
+    with pytest.raises(InputError, match="only some of the rows"):
+        fit("tree", frame.assign(outcome=frame.outcome > 1), criterion="kl")
+
+
+def test_an_offer_that_could_not_be_made_earns_nothing():
+    frame = one_arm_in_each_area().assign(first=1.0, second=0.0)
+    result = evaluate(frame, control=0, score_col={1: "first", 2: "second"}, adjust_cols=["x_area"], value=1)
+    assert result.policies.profit["model"] == pytest.approx(len(frame) / 2, rel=0.1)
+    assert result.profit.profit.iloc[-1] == pytest.approx(len(frame) / 2, rel=0.1)
+
+
+def test_scores_that_have_lost_their_model_s_facts_name_what_was_not_adjusted_for(tmp_path):
+    frame = roll_out().assign(treatment=lambda rows: rows.treatment * (1 + rows.index % 2))
+    fit("tree", frame[:6000], adjust_cols=["week"]).transform(frame[6000:]).to_csv(
+        tmp_path / "scores.csv", index=False
+    )
+    with pytest.warns(UserWarning, match=r"differ in 'week'.*adjust_cols"):
+        evaluate(scored := pd.read_csv(tmp_path / "scores.csv"), control=0)
+    assert set(allocate(scored, cost=0.1).action) <= {"1", "2"}
+
+
+def test_given_propensities_are_held_to_balance_adjust_cols():
+    frame = roll_out().assign(outcome=lambda rows: rows.outcome > 4)
+    frame["chance"] = np.where(frame.treatment, 0.32, 0.68)
+    options = {"adjust_cols": ["week"], "propensity_col": "chance"}
+    assert "differ in 'week', even when weighted" in check(frame, **options).notes[0]
+    assert len(fit("tree", frame, criterion="kl", **options).features) == 1
+
+
 def test_a_feature_that_follows_the_treatment_is_refused_or_shown_for_what_it_does():
     random = np.random.default_rng(5)
     treated, keen = random.random(6000) < 0.5, random.normal(size=6000)

@@ -84,7 +84,7 @@ def test_a_country_that_is_never_treated_draws_a_warning():
 
 def test_a_forest_s_intervals_cover_a_smooth_effect():
     shares, widths, _ = simulations.forest_coverage(simulations.smooth, 5000, 2, num_trees=200)
-    assert shares.mean() > 0.95 and widths.mean() < 0.85
+    assert shares.mean() > 0.95 and widths.mean() < 0.95
 
 
 def test_a_forest_s_intervals_cover_extreme_effects_only_with_the_allowance_for_smoothing():

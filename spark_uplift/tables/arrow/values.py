@@ -1,5 +1,6 @@
 """Working out expressions on Arrow columns."""
 
+import ast
 import json
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -61,17 +62,23 @@ def _entry(values: pa.Array, key: str) -> pa.Array:
     if pa.types.is_struct(kind):
         found = kind.get_field_index(key)
         return pa.nulls(len(values), pa.float64()) if found < 0 else _number(values.flatten()[found])
-    # JSON text, whose writers differ in whether they escape what is not ASCII.
-    spellings = "|".join(rf"\Q{json.dumps(key, ensure_ascii=escaped)}\E" for escaped in (True, False))
+    # JSON text, whose writers differ in whether they escape what is not ASCII, or a dict as pandas writes one.
+    spellings = "|".join(
+        rf"\Q{text}\E" for text in (json.dumps(key), json.dumps(key, ensure_ascii=False), repr(key))
+    )
     pattern = rf"[{{,]\s*(?:{spellings})\s*:\s*(?P<number>-?\d+(?:\.\d+)?(?:[eE][-+]?\d+)?)\s*[,}}]"
     return pc.extract_regex(_plain(values).cast(pa.string()), pattern).flatten()[0].cast(pa.float64())
+
+
+def _parsed(text: str) -> Any:
+    return ast.literal_eval(text) if text.startswith("{'") else json.loads(text)
 
 
 def keys_of(value: Any) -> list[str]:
     """Of one value of a column that `Entry` reads."""
     try:
-        return sorted(map(str, dict(json.loads(value) if isinstance(value, str) else value)))
-    except (ValueError, TypeError):
+        return sorted(map(str, dict(_parsed(value) if isinstance(value, str) else value)))
+    except (ValueError, TypeError, SyntaxError):
         return []
 
 
