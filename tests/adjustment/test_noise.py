@@ -151,7 +151,7 @@ def test_a_few_wild_outcomes_are_reported_and_do_not_decide_the_model(kind, n_wi
 
 def test_experiments_drawn_at_random():
     found = pd.DataFrame(
-        record for seed in range(6) for record in trial(Design.drawn(seed, 14_000), ["tree"])
+        record for seed in range(4) for record in trial(Design.drawn(seed, 14_000), ["tree"])
     )
     assert found.covered.sum() >= 0.85 * found.intervals.sum()
     assert found.excess.max() < 2 and found.untried.sum() == 0

@@ -84,7 +84,7 @@ def test_a_trained_tree_gets_the_shapley_values_of_each_rows_best_treatment():
 
 
 def test_a_forest_with_even_weights_is_additive_and_gets_exact_shapley_values():
-    model, bins = drawn_model("forest", BINNER), drawn_bins(0, 20)
+    model, bins = drawn_model("forest", BINNER, seed=1), drawn_bins(0, 20)
     values = model.leaves.values
     values[:, :2] = 0.3, 0.7
     _, wanted = brute_force(replace(model.leaves, values=values[:, 2:4] / (0.9, 2.1)), bins)
@@ -98,7 +98,11 @@ def test_a_feature_that_only_moves_the_baseline_scales_a_relative_effect():
     relative.trees.nodes["feature"][~relative.trees.is_leaf] = 1
     nothing = drawn_ensemble(random, FEATURES, 0, 0, 2)
     model = replace(
-        drawn_model("log", BINNER), baseline=baseline, absolute=nothing, relative=relative, t_learner_share=0
+        drawn_model("log", BINNER, seed=1),
+        baseline=baseline,
+        absolute=nothing,
+        relative=relative,
+        t_learner_share=0,
     )
     s, s0 = np.exp(baseline.add_up(bins)[:, 0]), np.exp(brute_force(baseline, bins)[0][0])
     r, r0 = relative.add_up(bins) @ (-1, 1), brute_force(relative, bins)[0] @ (-1, 1)

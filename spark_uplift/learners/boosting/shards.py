@@ -32,7 +32,9 @@ from spark_uplift.trees.estimands import Estimand
 from spark_uplift.trees.estimates import arm_means
 from spark_uplift.trees.routing import Ensemble
 
-_SLOPES = SlopePrior(steepest=1.0, nats=2.0)  # The blend has already asked for some evidence.
+# The blend has already asked the same rows for evidence. Under a long tail, which takes the log link, it can
+# fit a few of them.
+_SLOPES, _LONG_TAILED_SLOPES = SlopePrior(steepest=1.0, nats=2.0), SlopePrior(steepest=1.0, nats=6.0)
 _SHARD_BYTES = 512 << 20
 _MOST_TREE_SHARDS = 32  # More trees would add size and time, and remove none of the bias that is left.
 _THOROUGH_VALUES = 6_000_000
@@ -154,4 +156,5 @@ def fit_boosting(adjusted: Adjusted, settings: BoostingSettings, estimand: Estim
         return model
     effects = partial(held_out_effects, candidates, weights | {T_LEARNER: t_learner_share}, problem)
     bags = np.isin(fold_of_bags(problem.n_folds), problem.folds)
-    return replace(model, calibration=calibrate(adjusted, model.effects, effects, bags, _SLOPES))
+    prior = _LONG_TAILED_SLOPES if problem.link == "log" else _SLOPES
+    return replace(model, calibration=calibrate(adjusted, model.effects, effects, bags, prior))
