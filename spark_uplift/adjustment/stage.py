@@ -165,7 +165,7 @@ class Adjustment:
         self._require_overlap(names)
 
     def _find_strata(self) -> None:
-        facts, given = self.intake.facts, {}
+        facts, given = self.intake.facts, dict[str, str]()
         for position in reversed(self.intake.levelled):  # So adjust_cols come first.
             column, key = facts.columns[position], f"level{position}"
             survey = Survey.of(self.rows, key, self._bounds, len(self.shares))
