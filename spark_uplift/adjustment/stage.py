@@ -23,7 +23,14 @@ from spark_uplift.adjustment.baselines import (
 from spark_uplift.adjustment.outliers import Outliers, tail_sums
 from spark_uplift.adjustment.propensities import Propensities, fit_log_odds, predict_arms
 from spark_uplift.adjustment.rows import COMPARED, Fitter, Rows, Step, overlap_of
-from spark_uplift.adjustment.strata import CROSSED, Bounds, CommonControl, Strata, Survey, with_crossed_levels
+from spark_uplift.adjustment.strata import (
+    CROSSED,
+    Bounds,
+    CommonControl,
+    LevelEvidence,
+    Strata,
+    with_crossed_levels,
+)
 from spark_uplift.bins.blocks import Block
 from spark_uplift.bins.intake import Intake
 from spark_uplift.booster.backfit import Layout
@@ -107,8 +114,8 @@ class Adjustment:
     @property
     def _rows_per_unit(self) -> float:
         """How many rows of the sample tell as much about the arms as one independent row."""
-        clustering, sampled = self.intake.clustering, len(self.rows.sample) / self.rows.snapshot.n_rows
-        return 1 + clustering.others * sampled * clustering.arm
+        correlations, sampled = self.intake.correlations, len(self.rows.sample) / self.rows.snapshot.n_rows
+        return 1 + correlations.others * sampled * correlations.arm
 
     @property
     def compared(self) -> np.ndarray:
@@ -117,7 +124,7 @@ class Adjustment:
 
     def _layout(self, rows: Block, correlation: float) -> Layout:
         """For fitting a value with this correlation within ids."""
-        profile = self.intake.profile.with_inflation(self.intake.clustering.inflation(correlation))
+        profile = self.intake.profile.with_inflation(self.intake.correlations.inflation(correlation))
         return Layout.of(rows, self.intake.binner.features, profile, N_CORES)
 
     def _fitted(
@@ -157,7 +164,7 @@ class Adjustment:
         step = Strata.of(self.rows, key, self.strata[key], self._bounds, self.shares, self.leans)
         self.rows, self.largest_weight = self.rows.then(step), step.largest_weight
 
-    def _add_strata(self, key: str, names: list[str], survey: Survey) -> None:
+    def _add_strata(self, key: str, names: list[str], survey: LevelEvidence) -> None:
         self.strata[key] = " by ".join(names)
         self._stratify(key)
         self.causes += [name for name in names if survey.confounds and name not in self.causes]
@@ -168,7 +175,7 @@ class Adjustment:
         facts, given = self.intake.facts, dict[str, str]()
         for position in reversed(self.intake.levelled):  # So adjust_cols come first.
             column, key = facts.columns[position], f"level{position}"
-            survey = Survey.of(self.rows, key, self._bounds, len(self.shares))
+            survey = LevelEvidence.of(self.rows, key, self._bounds, len(self.shares))
             # A value that is hardly ever repeated is an amount or a time, which its bins serve.
             repeats, cheap = survey.lone < _MOST_LONE, survey.leverage < _MOST_LEVERAGE[column.categorical]
             if position >= len(facts.columns) - facts.n_adjusting:
@@ -186,12 +193,12 @@ class Adjustment:
             self._stratify(key)
         if len(given) > 1:  # The chances may have been set for each store on each day.
             self.rows = self.rows.then(partial(with_crossed_levels, [*given]))
-            if (survey := Survey.of(self.rows, CROSSED, self._bounds, len(self.shares))).confounds:
+            if (survey := LevelEvidence.of(self.rows, CROSSED, self._bounds, len(self.shares))).confounds:
                 self._add_strata(CROSSED, [*given.values()], survey)
 
     def _predictors(self, hidden: list[int], seed: int) -> tuple[np.ndarray, float]:
         """The columns that predict the arm, most first, and how clearly they do."""
-        layout = self._layout(sample := _blinded(hidden, self.rows.sample), self.intake.clustering.arm)
+        layout = self._layout(sample := _blinded(hidden, self.rows.sample), self.intake.correlations.arm)
         terms, gain = predict_arms(sample, layout, self.n_folds, seed)
         if not (gain := gain / self._rows_per_unit) > _CONFOUNDING_NATS:
             return np.arange(0), 0.0
@@ -231,7 +238,7 @@ class Adjustment:
             return
         fitter = partial(fit_log_odds, self.shares, self.n_folds, seed)
         log_odds = self._fitted(
-            fitter, self.intake.clustering.arm, partial(_blinded, hidden), "fitting the propensities"
+            fitter, self.intake.correlations.arm, partial(_blinded, hidden), "fitting the propensities"
         )
         step = Propensities.of(log_odds, self.shares, self.leans, self.rows.sample, self._rows_per_unit)
         self.rows, self.confounded = self.rows.then(step), True
@@ -252,7 +259,7 @@ class Adjustment:
         prepare = _controls if of_controls else _blinded
         models = self._fitted(
             fitter,
-            intake.clustering.outcome,
+            intake.correlations.outcome,
             partial(prepare, hidden),
             "fitting the baseline" if careful else None,
         )

@@ -100,7 +100,7 @@ def _by_fold(key: str, bounds: Bounds, n_arms: int, most: int, block: Block) -> 
     )
 
 
-class Survey(NamedTuple):
+class LevelEvidence(NamedTuple):
     """These come from pairs of rows in different folds, and so count ids rather than rows."""
 
     leverage: float  # One over the units in a level: the share of the information that fixed effects use up.

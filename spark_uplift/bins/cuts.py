@@ -22,7 +22,7 @@ class BinProfile(NamedTuple):
     n_bins: np.ndarray
     categorical: np.ndarray
     dominant: np.ndarray  # A bin that sweeps skip, since a node's total gives it by subtraction.
-    inflation: np.ndarray  # A split's gain is divided by this, so that it counts ids: see Clustering.
+    inflation: np.ndarray  # A split's gain is divided by this, so that it counts ids: see IdCorrelations.
 
     def with_inflation(self, inflation: np.ndarray) -> "BinProfile":
         return self._replace(inflation=inflation)

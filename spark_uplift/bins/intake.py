@@ -14,10 +14,10 @@ import pyarrow as pa
 
 from spark_uplift.bins.bags import labelled_by_content, labelled_by_id, with_copies_numbered
 from spark_uplift.bins.blocks import Block, repacked
-from spark_uplift.bins.clustering import Clustering
 from spark_uplift.bins.cuts import BinProfile, learn_bins, profile_bins
 from spark_uplift.bins.features import Binner, Feature, InputColumn, feature_values
 from spark_uplift.bins.grids import bins_by_code, choose_grids
+from spark_uplift.bins.id_correlations import IdCorrelations
 from spark_uplift.bins.layout import OTHER_BIN
 from spark_uplift.errors import SOURCE_CHANGED, InputError
 from spark_uplift.experiment.sample import Sample
@@ -66,7 +66,7 @@ class Intake:
     centre: float
     spread: float  # A usual distance from the centre, among the outcomes that differ from it.
     seed: int
-    clustering: Clustering
+    correlations: IdCorrelations
     levelled: tuple[int, ...] = ()  # The columns whose every level counts. Each has its hash in `extra`.
     repetitive: bool = False  # Whether many rows repeat others exactly, id and all.
     grids: dict[int, tuple[Grid, Feature]] = field(default_factory=dict)
@@ -91,10 +91,10 @@ class Intake:
         levelled = _levelled(facts, binner, bins, sample.copies) if adjusts else ()
         grids = {} if sample.whole else choose_grids(binner, sample.rows, len(facts.arms))
         grids = {position: grid for position, grid in grids.items() if position not in levelled}
-        clustering = Clustering.of(sample, bins, facts.n_rows)
+        correlations = IdCorrelations.of(sample, bins, facts.n_rows)
         profile = profile_bins(binner, bins, sample.copies)
-        profile = profile.with_inflation(clustering.inflation(clustering.arm, clustering.outcome))
-        more = clustering, levelled, sample.repetitive, grids
+        profile = profile.with_inflation(correlations.inflation(correlations.arm, correlations.outcome))
+        more = correlations, levelled, sample.repetitive, grids
         return cls(facts, binner, profile, centre, float(spread), seed, *more), bins
 
     def features_alone(self) -> Self:
@@ -117,7 +117,7 @@ class Intake:
         profile = BinProfile(*np.empty((4, 0), np.int64))
         facts, unknown = (
             replace(facts, columns=(), reads=reads, n_adjusting=0),
-            Clustering(0, 0, 0, np.empty(0)),
+            IdCorrelations(0, 0, 0, np.empty(0)),
         )
         return cls(facts, Binner((), ()), profile, facts.lowest, 0.0, 0, unknown)
 

@@ -7,11 +7,11 @@ from typing import Any
 
 from spark_uplift.errors import InputError
 from spark_uplift.evaluation.check import summarise
-from spark_uplift.evaluation.confounding import find_doubt, lost_facts_note
 from spark_uplift.evaluation.measures import Measures
 from spark_uplift.evaluation.offers import Offers, action_rule, true_effects
 from spark_uplift.evaluation.results import Evaluation
 from spark_uplift.evaluation.study import Study, given_roles
+from spark_uplift.evaluation.verdict import find_doubt, lost_facts_note
 from spark_uplift.policy.effects import Effects, ScoreColumns, column_names, measure_roles, model_facts
 from spark_uplift.policy.prices import Amount, AmountByArm, Prices
 from spark_uplift.settings import USUAL_LEVEL, Roles, checked_setting, column_roles

@@ -9,8 +9,8 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import PercentFormatter, StrMethodFormatter
 
 from spark_uplift.errors import InputError, suggestion
-from spark_uplift.report.figures import HARMED, HELPED, INK, MODEL, MUTED, RIVAL, Picture, literal, new_axes
 from spark_uplift.report.findings import effect_unit, standing
+from spark_uplift.report.style import HARMED, HELPED, INK, MODEL, MUTED, RIVAL, Picture, literal, new_axes
 
 _SHARE_TREATED = "Share of rows treated, highest scores first"
 

@@ -7,8 +7,8 @@ from typing import Any
 from matplotlib import colormaps
 from matplotlib.axes import Axes
 
-from spark_uplift.report.figures import HARMED, HELPED, INK, MUTED, RULE, Picture, literal
 from spark_uplift.report.findings import Units
+from spark_uplift.report.style import HARMED, HELPED, INK, MUTED, RULE, Picture, literal
 from spark_uplift.report.tree_text import OutlineNode
 
 _MOST_LEAVES = 32

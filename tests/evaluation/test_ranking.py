@@ -11,7 +11,7 @@ from scipy import optimize, special, stats
 from spark_uplift import InputError, rank_features
 from spark_uplift.cli.main import main
 from spark_uplift.datasets import local, logistic
-from spark_uplift.evaluation.ranking.filters import _tested
+from spark_uplift.evaluation.feature_ranking.filters import _tested
 
 FILTERS = ["causal", "f", "lr", "kl", "ed", "chi2"]
 ALL_36, UPLIFT_FEATURES = [f"x{i}" for i in range(1, 37)], {f"x{i}" for i in range(11, 17)}

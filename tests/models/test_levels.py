@@ -12,7 +12,7 @@ from spark_uplift.bins.cuts import learn_bins
 from spark_uplift.bins.features import Binner, Feature, InputColumn
 from spark_uplift.bins.layout import MISSING_BIN, OTHER_BIN
 from spark_uplift.errors import InputError
-from spark_uplift.models.levels import unknown_levels
+from spark_uplift.models.unknown_levels import unknown_levels
 from spark_uplift.tables.frames import as_table
 
 CITY = InputColumn("city", "string", True)

@@ -14,7 +14,7 @@ from spark_uplift.cli.options import (
     setting_options,
     values_of,
 )
-from spark_uplift.evaluation.ranking.features import checked_method, rank_features
+from spark_uplift.evaluation.feature_ranking.features import checked_method, rank_features
 from spark_uplift.tables.frames import as_table
 
 _METHOD = "causal, f or forest for any outcome; lr, kl, ed or chi2 for one of 0 and 1."

@@ -6,8 +6,8 @@ from typing import Any
 from spark_uplift.cli.job import Job, own_names
 from spark_uplift.cli.options import ENGINE, INPUT, MODEL, OUTPUT, Option, setting_options
 from spark_uplift.errors import find_name
-from spark_uplift.models.levels import unknown_levels
 from spark_uplift.models.scoring import with_scores
+from spark_uplift.models.unknown_levels import unknown_levels
 from spark_uplift.settings import checked_setting
 
 OPTIONS = [

@@ -10,7 +10,7 @@ from spark_uplift.bins.cuts import even_boundaries
 from spark_uplift.bins.features import Feature
 from spark_uplift.bins.layout import MISSING_BIN, N_BINS
 from spark_uplift.booster.losses import weights_of
-from spark_uplift.evaluation.ranking import filters
+from spark_uplift.evaluation.feature_ranking import filters
 from spark_uplift.learners.fit import LEARNERS, load
 from spark_uplift.numerics.statistics import ratio
 from spark_uplift.numerics.sums import sums_by

@@ -14,9 +14,9 @@ from spark_uplift.bins.intake import Intake
 from spark_uplift.bins.layout import N_BINS
 from spark_uplift.errors import SOURCE_CHANGED, InputError, listing, suggestion
 from spark_uplift.evaluation.balance import balance_table
-from spark_uplift.evaluation.ranking import filters
-from spark_uplift.evaluation.ranking.adjusted import causal_tests
-from spark_uplift.evaluation.ranking.moments import Summer, Sums
+from spark_uplift.evaluation.feature_ranking import filters
+from spark_uplift.evaluation.feature_ranking.adjusted import causal_tests
+from spark_uplift.evaluation.feature_ranking.moments import Summer, Sums
 from spark_uplift.experiment.sample import Sample, draw_sample
 from spark_uplift.experiment.scan import Experiment, scan
 from spark_uplift.learners.fit import fit

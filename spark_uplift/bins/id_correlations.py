@@ -9,7 +9,7 @@ from spark_uplift.experiment.sample import Sample
 _OUTCOME_RANKS = 256
 
 
-class Clustering(NamedTuple):
+class IdCorrelations(NamedTuple):
     """Correlations between two rows of one id. Their product gives Moulton's factor on a variance."""
 
     others: float  # How many other rows share a row's id, on average.
