@@ -8,6 +8,8 @@ RUN := PATH="$(BIN):$$PATH"
 FLOOR_PYTHON ?= python3.11
 CONNECT := $(abspath $(VENV))-connect
 FLOOR := $(abspath $(VENV))-floor
+# The tests that need a JVM run beside those that do not.
+TWO_WORKERS := -n 2 --dist loadgroup
 PIP_INSTALL := install --quiet --disable-pip-version-check
 
 .PHONY: demo test test-deployment test-connect test-floor test-install lint java
@@ -18,7 +20,7 @@ demo: java $(VENV)/installed-spark
 	@$(RUN) spark-uplift demo
 
 test: java $(VENV)/installed-test
-	$(RUN) pytest -m "not deployment" $(ARGS)
+	$(RUN) pytest $(TWO_WORKERS) -m "not deployment" $(ARGS)
 
 # The tests that start a cluster, a metastore or a JVM of their own.
 test-deployment: java $(VENV)/installed-test
@@ -30,7 +32,7 @@ test-connect: java $(CONNECT)/ready
 
 # On the oldest versions, all but the tests that start a JVM of their own. Two versions of numba would keep replacing each other's cache.
 test-floor: java $(FLOOR)/ready
-	PATH="$(FLOOR)/bin:$$PATH" NUMBA_CACHE_DIR="$(FLOOR)/kernels" pytest -m "spark or not deployment" $(ARGS)
+	PATH="$(FLOOR)/bin:$$PATH" NUMBA_CACHE_DIR="$(FLOOR)/kernels" pytest $(TWO_WORKERS) -m "spark or not deployment" $(ARGS)
 
 # Installs in clean environments, and models passed between the oldest Spark and the newest.
 test-install: java $(VENV)/installed-test $(FLOOR)/ready

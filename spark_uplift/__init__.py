@@ -20,7 +20,7 @@ _HOME_OF = {
     "evaluate": "evaluation.evaluate",
     "load": "models.archive",
     "log_to_mlflow": "tracking",
-    "rank_features": "evaluation.ranking.features",
+    "rank_features": "evaluation.feature_ranking.features",
     "train_test_split": "experiment.split",
 }
 __all__ = sorted(_HOME_OF)
