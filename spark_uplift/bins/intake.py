@@ -73,7 +73,7 @@ class Intake:
 
     @classmethod
     def learn(
-        cls, facts: Experiment, sample: Sample, max_bins: int, seed: int, adjusts: bool
+        cls, facts: Experiment, sample: Sample, max_bins: int, seed: int, adjusts: bool = False
     ) -> tuple[Self, np.ndarray]:
         """Also returns the sample's bins. `adjusts` says whether the arms will be balanced within levels."""
         arrays = sample.rows.columns[: len(facts.columns)]

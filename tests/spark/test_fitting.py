@@ -163,7 +163,7 @@ def test_caches_are_released_after_success_and_after_an_interrupt(spark, rows, c
     monkeypatch.setattr(cluster.ClusterSnapshot, "aggregate", interrupt)
     with pytest.raises(KeyboardInterrupt):
         fitted(UpliftTree, df, adjust=False, **options)
-    assert len(caches) == 3
+    assert len(caches) == 4  # The first fit rewrites its rows for the weights, and again for the baseline.
     assert not any(cached.frame.storageLevel.useMemory for cached in caches)
 
 

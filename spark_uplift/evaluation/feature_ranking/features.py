@@ -130,7 +130,7 @@ def _best_first(scores: Mapping[str, Any]) -> pd.DataFrame:
 
 def _require_balance(facts: Experiment, sample: Sample, method: str) -> None:
     """These filters compare the arms as they are, and would rank a confounder as if the effect varied with it."""
-    intake, bins = Intake.learn(facts, sample, _BALANCE_BINS, 0, False)
+    intake, bins = Intake.learn(facts, sample, _BALANCE_BINS, 0)
     balance = balance_table(intake.binner.features, bins, sample, len(facts.arms))
     if uneven := balance.index[balance["p_value"] < _IMBALANCE].tolist():
         raise InputError(
