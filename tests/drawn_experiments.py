@@ -145,7 +145,7 @@ def trial(design, estimators=tuple(ESTIMATORS)):
         "by": "check",
         "intervals": len(arms),
         "covered": covered.sum(),
-        "finding": (arms.finding != "unclear").any(),
+        "finding": bool((arms.finding != "unclear").any()),
     }
 
     def error(effects):

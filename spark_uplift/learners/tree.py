@@ -106,21 +106,20 @@ def _calibrated(
     trees: Trees, known: NodeEstimates, grouped: np.ndarray, estimand: Estimand, adjusted: Adjusted
 ) -> np.ndarray:
     """The leaves' effects, drawn to the average of all rows by the share of their spread that is noise."""
-    leaves, weights, variances = (
-        trees.is_leaf,
-        grouped[..., WEIGHT].sum(axis=(1, 2))[:, None],
-        known.errors**2,
-    )
-    shares, effects = (weights / weights[0])[leaves, 0], np.zeros_like(known.effects)
+    leaves, variances, effects = trees.is_leaf, known.errors**2, np.zeros_like(known.effects)
+    by_arm = grouped[..., WEIGHT].sum(axis=1)
+    # [node, treatment], since each may have run in other rows.
+    weights = trees.summed_upward(ratio(by_arm[:, 1:] * by_arm[:, :1], by_arm[:, 1:] + by_arm[:, :1]))
     if adjusted.intake.has_id:  # An error that an id adds to every leaf alike does not spread them.
         influence, supported = estimand.influence(grouped)
         apart = (
-            ratio(np.square(influence - influence[0]).sum(axis=1), 1 - weights / weights[0])
+            ratio(np.square(influence - influence[0]).sum(axis=1), 1 - ratio(weights, weights[0]))
             * adjusted.inflation
         )
         variances = np.where(supported & (apart > 0), np.minimum(apart, variances), variances)
     for k, average in enumerate(average_effects(adjusted)):
-        own, mean = known.effects[leaves, k], shares @ known.effects[leaves, k]
+        own, shares = known.effects[leaves, k], ratio(weights[leaves, k], weights[0, k])
+        mean = shares @ own
         # Leaves that take an effect from one ancestor are one estimate.
         distinct, first, which = np.unique(own, return_index=True, return_inverse=True)
         deviations = kept_shares(distinct, variances[leaves, k][first], _ODDS_ALIKE)[which] * (own - mean)

@@ -94,13 +94,16 @@ def _table(outline: Sequence[OutlineNode], arms: Sequence[str]) -> list[list[str
         branch = stems[node.depth - 1] + ("└─ " if is_last else "├─ ") if node.depth else ""
         if node.depth:
             stems[node.depth :] = [stems[node.depth - 1] + ("   " if is_last else "│  ")]
-        effects = zip(node.effect, node.lower, node.upper, strict=True)
+        effects = zip(node.rows[1:], node.effect, node.lower, node.upper, strict=True)
         table.append(
             [
                 branch + node.condition,
                 "" if node.leaf is None else str(node.leaf),
                 f"{sum(node.rows):,}",
-                *(f"{effect:{style}} [{low:{style}}, {high:{style}}]" for effect, low, high in effects),
+                *(
+                    f"{effect:{style}} [{low:{style}}, {high:{style}}]" if rows else "no rows"
+                    for rows, effect, low, high in effects
+                ),
             ]
         )
     return table

@@ -86,6 +86,10 @@ def test_an_arm_is_never_chosen_where_it_was_never_offered(kind, tmp_path):
     np.testing.assert_allclose(totals, scored.uplift.head(50), atol=1e-9)
 
 
+def test_a_tree_prints_no_effect_for_an_arm_that_a_leaf_never_had():
+    assert str(fit("tree", coast_without_one_arm())).count("no rows") == 1
+
+
 def test_evaluation_judges_each_offer_where_it_could_be_made():
     frame = coast_without_one_arm(18_000)
     policies = evaluate(fit("tree", frame[::2]).transform(frame[1::2])).policies

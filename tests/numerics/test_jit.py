@@ -6,6 +6,7 @@ from functools import partial
 
 import numba
 import numpy as np
+import pytest
 import support
 from numba._dispatcher import compute_fingerprint
 from numba.np.numpy_support import as_dtype
@@ -22,6 +23,9 @@ def example(kind):
     return as_dtype(kind).type(0)
 
 
+@pytest.mark.skipif(
+    numba.__version__.startswith("0.57."), reason="Here the lost bytes are left uninitialised."
+)
 def test_tuples_differ_where_the_oldest_numba_can_see_it():
     for binary, options in ((True, {}), (False, {}), (False, {"weight_col": "weight"})):
         frame = support.mixed(3000, binary=binary)
