@@ -78,9 +78,9 @@ def _draw_effects(axes: Axes, ends: Sequence[OutlineNode], treatments: Sequence[
         for i in range(len(shown)):
             y = line + (i - (len(shown) - 1) / 2) * min(0.25, 0.7 / len(shown))
             colour = _colour(node) if len(shown) == 1 else colormaps["tab10"](i)
-            drawn = {"color": colour, "visible": node.rows[i + 1] > 0}  # Else the effect is another node's.
-            axes.plot([node.lower[i], node.upper[i]], [y, y], linewidth=1.6, **drawn)
-            axes.plot(node.effect[i], y, "o", markersize=5, **drawn)
+            if node.rows[i + 1]:  # Else the effect is another node's.
+                axes.plot([node.lower[i], node.upper[i]], [y, y], color=colour, linewidth=1.6)
+                axes.plot(node.effect[i], y, "o", color=colour, markersize=5)
             (marks[i],) = axes.plot([], [], "o", color=colour, markersize=5)
         if len(shown) == 1:
             label = units.number(node.effect[0], "+")
