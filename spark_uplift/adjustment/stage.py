@@ -141,10 +141,10 @@ class Adjustment:
 
     def cap_outliers(self) -> None:
         intake, n_rows = self.intake, self.rows.snapshot.n_rows
+        if intake.facts.binary:
+            return
         tame = np.minimum(np.abs(self.rows.sample.outcome - intake.centre), _TAME_SPREADS * intake.spread)
-        if intake.facts.binary or 9 * intake.reach**2 <= n_rows * np.mean(
-            tame**2
-        ):  # No cap could be reached.
+        if 9 * intake.reach**2 <= n_rows * np.mean(tame**2):  # No cap could be reached.
             return
         summarise = partial(tail_sums, intake.centre, intake.reach, len(self.shares))
         sums = self.rows.reduce(summarise, operator.add, "looking for outliers")

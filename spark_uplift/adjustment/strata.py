@@ -50,7 +50,7 @@ class Bounds(NamedTuple):
 
     def terms(self, block: Block) -> list[np.ndarray]:
         """Each row's weight and weighted residual."""
-        residuals = block.outcome - self.centre - (0.0 if block.baseline is None else block.baseline)
+        residuals = block.residuals(self.centre)
         weights = weights_of(block)
         return [
             addable(weights, self.weight, self.n_rows),

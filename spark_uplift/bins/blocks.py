@@ -141,6 +141,10 @@ class Block:
         _take_columns(self.bins, rows.astype(np.uint32), bins)
         return self._of_arrays(bins, {name: array.take(rows) for name, array in self.arrays().items()})
 
+    def residuals(self, centre: float) -> np.ndarray:
+        """The outcomes less `centre` and any baseline."""
+        return self.outcome - centre - (0.0 if self.baseline is None else self.baseline)
+
     def without_shard_keys(self) -> Self:
         return replace(self, shard_key=np.zeros_like(self.shard_key))
 

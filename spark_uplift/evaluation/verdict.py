@@ -100,14 +100,14 @@ def _uneven_unnamed(study: Study, outputs: Sequence[ScoreColumns | None]) -> tup
 
 
 def lost_facts_note(study: Study, outputs: Sequence[ScoreColumns | None]) -> str | None:
-    """For a model's scores that no longer say what it was adjusted for, as after a merge or in a CSV file."""
+    """For a model's scores that do not say what it was adjusted for, as after a merge or in a CSV file."""
     score_col, roles = outputs[0] or "", study.roles
     if model_facts(study.table, score_col) or not uses_arm_uplift(study.table, score_col):
         return None
     uneven = [] if roles.adjust_cols or roles.propensity_col else _uneven_unnamed(study, outputs)[1]
     if uneven := [name for name in uneven if name not in (roles.feature_cols or ())]:
         return (
-            f"The arms differ in {listing(uneven, 5)}, and these scores no longer say what their model corrected for. "
+            f"The arms differ in {listing(uneven, 5)}, and these scores do not say what their model corrected for. "
             "If that was known before the treatment, the figures are biased: give it in adjust_cols."
         )
     return None

@@ -61,7 +61,7 @@ def _covariance_sums(
     rows, sums = block.take(np.flatnonzero(bags[block.bag])), np.zeros((N_BUCKETS, n_treatments, 2, 5))
     if not len(rows):
         return sums
-    residuals = rows.outcome - centre - (0.0 if rows.baseline is None else rows.baseline)
+    residuals = rows.residuals(centre)
     compared = comparable_arms(overlap_of(rows, n_treatments + 1))
     for arm, (effects, mean, spread) in enumerate(zip(predict(rows).T, *usual, strict=True), 1):
         own = np.flatnonzero((rows.arm == arm) | ((rows.arm == 0) & compared[arm]))

@@ -32,7 +32,7 @@ def _groups(feature: Feature, typical: np.ndarray, n_groups: int) -> np.ndarray:
 def _sums(groups: list[np.ndarray], sizes: list[int], n_arms: int, centre: float, block: Block) -> Summary:
     weight, y = (
         weights_of(block),
-        block.outcome - centre - (0.0 if block.baseline is None else block.baseline),
+        block.residuals(centre),
     )
     terms, square = [weight * y, weight**2, weight, (weight * y) ** 2], y * y
     found: Summary = {
