@@ -14,7 +14,8 @@ SOURCE_CHANGED = (
 
 # When a process dies, the last thing that Spark reports is a broken connection to it.
 _DEATHS = {
-    r"Python worker (?:exited unexpectedly|failed to connect back|process terminated)": (
+    r"Python worker (?:exited unexpectedly|failed to connect back|process terminated)"
+    r"|SocketException: .*\n(?:\s+at java\..*\n)*\s+at org\.apache\.spark\.[\w.]*python\.": (
         "A Python worker was killed or crashed, most often for lack of memory. Raise "
         "spark.executor.memoryOverhead, or run fewer tasks at once"
     ),

@@ -114,3 +114,20 @@ def test_a_killed_worker_is_named_as_the_cause(spark, score, tmp_path, monkeypat
     run = score(tmp_path / "out")
     assert (run.code, run.err.count("Error")) == (1, 1)
     assert "worker was killed or crashed, most often for lack of memory" in run.err
+
+
+@pytest.mark.parametrize(
+    ("reader", "blames_a_worker"),
+    [
+        ("org.apache.spark.sql.execution.python.PythonArrowOutput", True),
+        ("org.postgresql.core.PGStream", False),
+    ],
+)
+def test_a_reset_connection_is_a_dead_worker_only_if_python_was_at_its_other_end(reader, blames_a_worker):
+    """Spark 3.5 reports the death this way when the worker leaves input unread."""
+    trace = (
+        "java.net.SocketException: Connection reset\n"
+        "\tat java.base/java.io.DataInputStream.readInt(DataInputStream.java:381)\n"
+        f"\tat {reader}.read(Source.scala:105)\n"
+    )
+    assert ("worker was killed" in cause_of(trace)) == blames_a_worker
