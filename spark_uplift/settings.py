@@ -147,6 +147,9 @@ class Settings(Roles):
     calibrate: bool | None = parameter(
         None, bool, "Shrink away what is noise, across rows and across arms. Unset, it follows adjust."
     )
+    interval: float | None = parameter(
+        None, float, "A level, such as 0.95: adds uplift_lower and uplift_upper.", within=(0.5, 0.9999)
+    )
     max_depth: int | None = parameter(None, int, "The most levels of splits.", within=(0, MAX_DEPTH))
     min_samples_leaf: int | None = parameter(
         None, int, "The fewest rows in a leaf, of those that choose the splits.", within=(1, 2**40)
@@ -188,9 +191,6 @@ class CriterionSettings(Settings):
         within=(0, 1),
     )
     n_reg: float = parameter(3.0, float, "cts: the parent's weight in an estimate, in rows.", within=(0, 1e9))
-    interval: float | None = parameter(
-        None, float, "A level, such as 0.95: adds uplift_lower and uplift_upper.", within=(0.5, 0.9999)
-    )
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -134,7 +134,7 @@ class Model(ABC):
 
     def _checked_level(self, level: float) -> float:
         if "interval" not in self.training.settings:
-            raise InputError(f"A {self.kind} model has no intervals. Fit a tree or a forest for those.")
+            raise InputError(f"This {self.kind} model was saved without intervals. Fit it again to get them.")
         return checked_setting("interval", level)
 
     def with_interval(self, level: float | None) -> Self:
