@@ -1,6 +1,7 @@
 """Every training parameter, declared once for the Estimators, the config file and the flags."""
 
 import math
+import re
 from collections.abc import Mapping
 from dataclasses import Field, dataclass, field, fields
 from decimal import Decimal
@@ -57,7 +58,12 @@ def checked_value(name: str, value: Any, kind: type, choices: tuple[str, ...], w
 
 def _checked_field(spec: Field[Any], value: Any) -> Any:
     kind, choices, within = (spec.metadata[key] for key in ("kind", "choices", "within"))
-    return value if kind is Any else checked_value(spec.name, value, kind, choices, within)
+    value = value if kind is Any else checked_value(spec.name, value, kind, choices, within)
+    if spec.name == "prefix" and not re.fullmatch(
+        r"([a-zA-Z]\w*)?", value, re.ASCII
+    ):  # SQL takes it unquoted.
+        raise InputError(f"prefix must be a letter and then letters, digits or underscores, not {value!r}.")
+    return value
 
 
 def checked_number(name: str, value: Any) -> float:
@@ -81,7 +87,10 @@ class Roles:
         None, list, "Numeric features to treat as categories. Strings always are."
     )
     treatment_col: str = parameter("treatment", str, "The arm that each row received.")
-    outcome_col: str = parameter("outcome", str, "A binary or continuous outcome; higher is better.")
+    outcome_col: str = parameter("outcome", str, "A binary or continuous outcome.")
+    higher_is_better: bool = parameter(
+        True, bool, "False for an outcome such as churn or cost. uplift stays the change in the outcome."
+    )
     control: Any = parameter(None, object, "The control arm. Inferred only for 0/1 and false/true.")
     id_col: str | None = parameter(None, str, "The unit that was randomized. Its rows stay together.")
     weight_col: str | None = parameter(None, str, "Row weights, finite and not negative.")
@@ -149,6 +158,9 @@ class Settings(Roles):
     )
     interval: float | None = parameter(
         None, float, "A level, such as 0.95: adds uplift_lower and uplift_upper.", within=(0.5, 0.9999)
+    )
+    prefix: str = parameter(
+        "", str, "Before each scored column's name, so that two models can score one table."
     )
     max_depth: int | None = parameter(None, int, "The most levels of splits.", within=(0, MAX_DEPTH))
     min_samples_leaf: int | None = parameter(

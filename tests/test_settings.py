@@ -20,6 +20,8 @@ CHANGES = {
     "treatment_col": ("reversed_treatment", {}),
     "outcome_col": ("weight", {}),
     "control": (1, {}),
+    "higher_is_better": (False, {}),
+    "prefix": ("a_", {}),
     "id_col": ("id", {}),
     "weight_col": ("weight", {}),
     "propensity_col": ("propensity", {}),

@@ -54,4 +54,6 @@ def read_scored(job: Job, *numeric: Any, action_col: str | None = None) -> Table
     model = job.model()
     # To be evaluated, the columns that training used need their types as they were then.
     trained = job.roles(model.training.settings) if "treatment_col" in job.args else {}
+    if "score_col" not in job.args.given:
+        job.args.score_col = f"{model.prefix}uplift"
     return with_scores(job.read(trained | roles | model.column_kinds), model)

@@ -100,7 +100,9 @@ class Model(ABC):
             (least(lower, own), greatest(upper, own))
             for (lower, upper), own in zip(intervals, effects, strict=False)
         ]
-        return Formula.of(self.arms, self.limits, control, effects, ends, tried, **others)
+        return Formula.of(
+            self.arms, self.limits, control, effects, ends, tried, self.higher_is_better, **others
+        )
 
     @property
     def effect_trees(self) -> list[Trees]:
@@ -132,6 +134,25 @@ class Model(ABC):
     def interval(self) -> float | None:
         return self.training.settings.get("interval")
 
+    @property
+    def higher_is_better(self) -> bool:
+        return self.training.settings.get("higher_is_better", True)
+
+    @property
+    def prefix(self) -> str:
+        return checked_setting("prefix", self.training.settings.get("prefix", ""))
+
+    def _with_settings(self, **changed: Any) -> Self:
+        return replace(self, training=replace(self.training, settings=self.training.settings | changed))
+
+    def with_prefix(self, prefix: str | None) -> Self:
+        """The same model, with this before the name of each column that it adds. None changes nothing."""
+        return (
+            self
+            if prefix in (None, self.prefix)
+            else self._with_settings(prefix=checked_setting("prefix", prefix))
+        )
+
     def _checked_level(self, level: float) -> float:
         if "interval" not in self.training.settings:
             raise InputError(f"This {self.kind} model was saved without intervals. Fit it again to get them.")
@@ -140,10 +161,7 @@ class Model(ABC):
     def with_interval(self, level: float | None) -> Self:
         if level == self.interval:
             return self
-        settings = self.training.settings | {
-            "interval": None if level is None else self._checked_level(level)
-        }
-        return replace(self, training=replace(self.training, settings=settings))
+        return self._with_settings(interval=None if level is None else self._checked_level(level))
 
     def _asked_level(self, interval: float | None) -> float | None:
         """The level that a caller gave, or else the trained one."""
@@ -160,7 +178,7 @@ class Model(ABC):
         )
 
     def score_names(self, interval: float | None) -> list[str]:
-        """The columns that scoring adds."""
+        """The columns that scoring adds, without the prefix."""
         return list(self.formula(interval).columns)
 
     def score(self, arrays: Sequence[pa.Array], interval: float | None) -> dict[str, np.ndarray]:
@@ -174,10 +192,10 @@ class Model(ABC):
         values = evaluate(effects, {BINS: bins})
         return np.column_stack([values[effect] for effect in effects])
 
-    def transform(self, df: Any) -> Any:
+    def transform(self, df: Any, prefix: str | None = None) -> Any:
         """Any table, with the scored columns added."""
         table = as_table(df, self.column_kinds)
-        return like(df, with_scores(table, self))
+        return like(df, with_scores(table, self.with_prefix(prefix)))
 
     def predict(self, frame: Any, interval: float | None = None) -> Any:
         """Only the scored columns, for a local table. `interval` defaults to the trained level."""
@@ -197,7 +215,9 @@ class Model(ABC):
         from spark_uplift.models.sql.query import to_sql
 
         level = self._asked_level(interval)
-        return to_sql(self.formula(level if self.intervals_in_sql else None), self.features, table, dialect)
+        formula = self.formula(level if self.intervals_in_sql else None)
+        columns = {self.prefix + name: column for name, column in formula.columns.items()}
+        return to_sql(formula._replace(columns=columns), self.features, table, dialect)
 
     def save(self, path: str | os.PathLike[str], overwrite: bool = False, spark: Any = None) -> None:
         """To a local folder, or any that a `spark` session reaches. The Spark ML model's `load` opens it too."""
@@ -232,7 +252,10 @@ class Model(ABC):
 
     def _headline(self) -> str:
         outcome, rows = self.training.settings["outcome_col"], sum(self.training.rows)
-        return f"Uplift {self.kind}: the effect on {outcome!r} against {self.arms[0]!r}, from {rows:,} rows"
+        aim = "" if self.higher_is_better else " (lower is better)"
+        return (
+            f"Uplift {self.kind}: the effect on {outcome!r}{aim} against {self.arms[0]!r}, from {rows:,} rows"
+        )
 
     def __repr__(self) -> str:
         summary, leading = self.summary(), self.feature_importances.head(8)

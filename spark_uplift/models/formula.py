@@ -163,16 +163,20 @@ class Formula(NamedTuple):
         effects: Sequence[Term],
         intervals: Sequence[tuple[Term, Term]] = (),
         tried: Sequence[Term] = (),
+        higher_is_better: bool = True,
         **others: Column,
     ) -> Self:
         """From the outcome without treatment, and for each treatment its effect, its interval, and 0 if the row
         had no chance of it. That needs `limits`, the outcome's."""
-        uplift, ranked = greatest(*effects), effects
+        uplift = (greatest if higher_is_better else least)(*effects)
+        ranked = [effect if higher_is_better else -effect for effect in effects]
         if tried and limits:
             penalty = 4 * (limits[1] - limits[0])  # More than any two effects can differ by.
-            ranked = [effect + (flag - 1) * penalty for effect, flag in zip(effects, tried, strict=True)]
+            ranked = [benefit + (flag - 1) * penalty for benefit, flag in zip(ranked, tried, strict=True)]
             others |= {"arm_tried": Column(tried, keys=arms[1:])}
         best = argmax(*ranked)
+        if not higher_is_better:  # Always 1. A column, unlike its metadata, survives any file or join.
+            others |= {"lower_is_better": Column([clipped(best, 1, 1)], integer=True)}
         control = possible_level(control, effects, limits) if limits else control
         outcomes = [control, *(control + effect for effect in effects)]
         columns = {

@@ -1,7 +1,7 @@
 """A model's scores, or its features' contributions to them, as columns of a table."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -73,7 +73,8 @@ def _model_facts(model: Any) -> dict[str, Any]:
     roles = {
         role: names for role, names in training.settings.items() if role.endswith(("_col", "_cols")) and names
     }
-    return roles | {name: list(values) for name, values in facts.items()}
+    reading = {"higher_is_better": model.higher_is_better, "prefix": model.prefix}
+    return roles | reading | {name: list(values) for name, values in facts.items()}
 
 
 def _scores(model: Any, inputs: Inputs, names: Sequence[str], batch: Batch) -> list[np.ndarray]:
@@ -92,12 +93,13 @@ def scoring(table: Table, model: Any) -> tuple[Reads, Callable[[Batch], list[np.
         "leaf": NewColumn("leaf", np.int32),
     }
     added = [special.get(name) or NewColumn(name, facts=facts) for name in names]
+    added = [replace(column, name=model.prefix + column.name) for column in added]
     inputs = Inputs.of(table, model)
     return inputs.reads, partial(_scores, model, inputs, names), added
 
 
 def with_scores(table: Table, model: Any) -> Table:
-    refuse_taken(table.names, model.score_names(model.interval))
+    refuse_taken(table.names, [model.prefix + name for name in model.score_names(model.interval)])
     return table.with_columns(*scoring(table, model))
 
 
@@ -123,7 +125,7 @@ class _Contributions:
 
 def with_contributions(table: Table, model: Any) -> Table:
     names = tuple(feature.name for feature in model.features)
-    added = [NewColumn("uplift_base"), NewColumn("contributions", keys=names)]
+    added = [NewColumn(f"{model.prefix}uplift_base"), NewColumn(f"{model.prefix}contributions", keys=names)]
     refuse_taken(table.names, [column.name for column in added])
     inputs = Inputs.of(table, model)
     return table.with_columns(

@@ -141,14 +141,15 @@ class TreeModel(Model):
             if node.leaf is None:
                 continue
             tried = np.array(node.rows[1:]) >= (self.tried is not None)
-            best = int(np.argmax(np.where(tried | ~tried.any(), node.effect, -np.inf)))
+            benefits = np.array(node.effect) * (1 if self.higher_is_better else -1)
+            best = int(np.argmax(np.where(tried | ~tried.any(), benefits, -np.inf)))
             row = {
                 "leaf": node.leaf,
                 "rule": node.rule,
                 "rows": sum(node.rows),
                 "control_outcome": node.control,
             }
-            row["best_arm"] = self.arms[best + 1 if node.effect[best] > 0 and tried[best] else 0]
+            row["best_arm"] = self.arms[best + 1 if benefits[best] > 0 and tried[best] else 0]
             named = [(f"_{arm}", k) for k, arm in enumerate(self.arms[1:]) if len(self.arms) > 2]
             for suffix, k in [("", best), *named]:
                 names = (f"uplift{suffix}", f"uplift_lower{suffix}", f"uplift_upper{suffix}")

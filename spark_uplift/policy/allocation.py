@@ -12,17 +12,19 @@ from spark_uplift.errors import InputError, listing, refuse_taken
 from spark_uplift.experiment.arms import arm_name
 from spark_uplift.numerics.sums import sums_by
 from spark_uplift.policy.effects import (
-    MODEL_OUTPUT,
     Effects,
     ScoreColumns,
+    direction,
     map_keys,
     measure_roles,
     model_facts,
+    model_output,
+    prefix_of,
     uses_arm_uplift,
 )
 from spark_uplift.policy.knapsack import Budget, Cutoff, Options, choose_arms, find_cutoff, list_steps
-from spark_uplift.policy.prices import Amount, AmountByArm, Prices
-from spark_uplift.settings import checked_number, checked_setting
+from spark_uplift.policy.prices import Amount, AmountByArm, Prices, refuse_recorded_cost
+from spark_uplift.settings import Roles, checked_number, checked_setting
 from spark_uplift.tables.expressions import Expression, Hash, Plain, Position
 from spark_uplift.tables.frames import as_table, like
 from spark_uplift.tables.rules import Rule, enforce, explained, present, reads_of, require
@@ -37,10 +39,14 @@ _STEP_BYTES = 28
 
 def _find_arms(table: Table, score_col: ScoreColumns, cost: AmountByArm, control: Any) -> tuple[str, ...]:
     """The control's name, then the treatments', from whatever tells them."""
-    known = model_facts(table, score_col).get("arms")
-    if known is None and uses_arm_uplift(table, score_col) and (treatments := map_keys(table, "arm_uplift")):
+    known, prefix = model_facts(table, score_col).get("arms"), prefix_of(table, score_col)
+    if (
+        known is None
+        and uses_arm_uplift(table, score_col)
+        and (treatments := map_keys(table, f"{prefix}arm_uplift"))
+    ):
         known = [
-            next((arm for arm in map_keys(table, "arm_outcome") if arm not in treatments), None),
+            next((arm for arm in map_keys(table, f"{prefix}arm_outcome") if arm not in treatments), None),
             *treatments,
         ]
     name = known and known[0] if control is None else arm_name(checked_setting("control", control))
@@ -69,11 +75,19 @@ class _Choices:
     rules: list[Rule]
 
     @classmethod
-    def of(cls, table: Table, cost: AmountByArm, score_col: ScoreColumns, control: Any, *prices: Any) -> Self:
+    def of(
+        cls,
+        table: Table,
+        cost: AmountByArm,
+        score_col: ScoreColumns,
+        control: Any,
+        higher_is_better: bool | None,
+        *prices: Any,
+    ) -> Self:
         arms, (value, conversion_cost) = _find_arms(table, score_col, cost, control), prices
         effects, priced = (
-            Effects.of(table, score_col, arms[1:]),
-            Prices.of(table, arms, value, cost, conversion_cost),
+            Effects.of(table, score_col, arms[1:], direction(table, score_col, higher_is_better)),
+            Prices.of(table, arms, value, cost, conversion_cost, prefix_of(table, score_col)),
         )
         return cls(arms, effects, priced, effects.rules + priced.rules)
 
@@ -135,6 +149,7 @@ def allocate(
     conversion_cost: AmountByArm | None = None,
     score_col: ScoreColumns = "uplift",
     control: Any = None,
+    higher_is_better: bool | None = None,
 ) -> Any:
     """Add a column `action`: the arm to give each row, or the control's name for no treatment.
 
@@ -158,7 +173,9 @@ def allocate(
     """
     table = as_table(scored, measure_roles(score_col, value, cost, conversion_cost))
     refuse_taken(table.names, ["action"])
-    choices = _Choices.of(table, cost, score_col, control, value, conversion_cost)
+    choices = _Choices.of(table, cost, score_col, control, higher_is_better, value, conversion_cost)
+    treatment_col = model_facts(table, score_col).get("treatment_col", Roles.treatment_col)
+    refuse_recorded_cost(table, treatment_col, choices.arms, cost, conversion_cost)
     if id_col is not None:
         enforce(table, [present(table, checked_setting("id_col", id_col))])
     if budget is None:
@@ -168,7 +185,7 @@ def allocate(
     # A model's scores follow from the rows, and are dear to repeat.
     from_model = bool(model_facts(table, score_col))
     if id_col is None:
-        tie: Expression = table.row_hash(without=MODEL_OUTPUT if from_model else ())
+        tie: Expression = table.row_hash(without=model_output(table) if from_model else ())
     else:
         tie = Plain(field.name) if (field := table.field(id_col)).kind == "integer" else table.id_hash(id_col)
     stable = Hash((tie,) if from_model else (tie, *reads_of(choices.rules).values()))
@@ -183,11 +200,14 @@ def totals_by_action(
     conversion_cost: AmountByArm | None = None,
     score_col: ScoreColumns = "uplift",
     control: Any = None,
+    higher_is_better: bool | None = None,
 ) -> "pd.DataFrame":
     """The rows, expected spend and expected net gain of each action in what `allocate` returned."""
     import pandas as pd
 
-    choices = _Choices.of(table := as_table(audience), cost, score_col, control, value, conversion_cost)
+    choices = _Choices.of(
+        table := as_table(audience), cost, score_col, control, higher_is_better, value, conversion_cost
+    )
     reads = reads_of(choices.rules) | {"action": Position("action", choices.arms)}
     sums = table.reduce(reads, choices.totals, operator.add)
     rows, spend, net_gain = np.zeros((3, len(choices.arms))) if sums is None else sums.T

@@ -66,10 +66,12 @@ class Cutoff(NamedTuple):
     copies: int
 
 
-def _steps(options: Options, budget: Budget) -> Iterator[Step]:
-    """Walk all rows along their hulls together."""
-    arms, nets, prices = range(1, len(options.nets) + 1), options.nets, budget.price(options.costs)
-    rows = np.arange(len(nets[0]))
+def hull_steps(nets: np.ndarray, prices: np.ndarray, dearest: float = np.inf) -> Iterator[Step]:
+    """Walk all rows along their hulls together. Both arrays are [treatment, row].
+
+    The nth result holds the rows that have an nth step. A budget buys steps in rising order of their keys.
+    """
+    arms, rows = range(1, len(nets) + 1), np.arange(len(nets[0]))
     net, price, earliest = np.zeros(len(rows)), np.zeros(len(rows)), np.zeros(len(rows), np.uint64)
     for _ in arms:
         best, chosen = np.full(len(rows), -1.0), np.zeros(len(rows), np.int8)
@@ -79,7 +81,7 @@ def _steps(options: Options, budget: Budget) -> Iterator[Step]:
             with np.errstate(all="ignore"):
                 gain = (arm_net - net) / np.maximum(arm_price - price, 0)
             ahead = (gain > best) | ((gain == best) & (arm_price < next_price))
-            better = ahead & (arm_net > net) & (arm_price <= budget.units)
+            better = ahead & (arm_net > net) & (arm_price <= dearest)
             best, chosen = np.where(better, gain, best), np.where(better, np.int8(arm), chosen)
             next_net, next_price = (
                 np.where(better, arm_net, next_net),
@@ -91,6 +93,10 @@ def _steps(options: Options, budget: Budget) -> Iterator[Step]:
         rows, key = rows[moved], np.maximum(rank_keys(best[moved]), earliest[moved])
         yield Step(rows, chosen[moved], key, (next_price - price)[moved])
         net, price, earliest = next_net[moved], next_price[moved], key + np.uint64(1)
+
+
+def _steps(options: Options, budget: Budget) -> Iterator[Step]:
+    return hull_steps(options.nets, budget.price(options.costs), budget.units)
 
 
 def _tie_keys(options: Options) -> np.ndarray:

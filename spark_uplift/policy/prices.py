@@ -8,15 +8,52 @@ import numpy as np
 
 from spark_uplift.errors import InputError
 from spark_uplift.experiment.arms import arm_name
-from spark_uplift.policy.effects import LARGEST, by_treatment, entry_rules, is_map
-from spark_uplift.settings import checked_number
-from spark_uplift.tables.expressions import Expression
+from spark_uplift.policy.effects import LARGEST, by_treatment, entry_rules, is_map, measure_roles
+from spark_uplift.settings import MAX_ARMS, checked_number
+from spark_uplift.tables.expressions import Expression, Plain
 from spark_uplift.tables.rules import Rule, bounded, values_in
-from spark_uplift.tables.table import Batch, Table
+from spark_uplift.tables.table import SCALAR_KINDS, Batch, Table
 
 Amount = float | str  # A number, or the name of a column.
 AmountByArm = Amount | Mapping[Any, Amount]
 Amounts = list[float | Expression]  # One for each treatment.
+
+_CHANCE = 1e-6
+_FEWEST_CONTROLS = 10
+
+
+def refuse_recorded_cost(
+    table: Table, treatment_col: str, arms: Sequence[str], *costs: AmountByArm | None
+) -> None:
+    """A price is known before the arm is drawn. A column that follows the arm records what was spent instead."""
+    reads = {name: table.number(name) for name in measure_roles(*costs)}
+    if not reads or not table.has(treatment_col) or table.field(treatment_col).kind not in SCALAR_KINDS:
+        return
+    arm_of = {0: "false", 1: "true"}.get if table.field(treatment_col).kind == "boolean" else arm_name
+    found = table.totals(Plain(table.field(treatment_col).name), reads, MAX_ARMS)
+    groups = {arm_of(value): group for value, group in found.items() if value is not None}
+    treated = [groups[arm] for arm in arms[1:] if arm in groups]
+    for name in reads if arms[0] in groups and treated else ():
+        control, others = groups[arms[0]].totals[name], [group.totals[name] for group in treated]
+        # At least this share of some arm's rows cost something.
+        paying = max((own.total / own.highest / own.n_values for own in others if own.highest > 0), default=0)
+        is_free = control.highest == 0 and max(1 - paying, 0.5) ** control.n_values < _CHANCE
+        is_fixed = all(own.lowest == own.highest for own in [control, *others])
+        if is_free or (
+            is_fixed
+            and control.n_values >= _FEWEST_CONTROLS
+            and control.highest < max(own.highest for own in others)
+        ):
+            means = {arm: groups[arm].totals[name] for arm in arms[1:] if arm in groups}
+            example = {
+                arm: float(f"{own.total / max(own.n_values, 1) - control.highest:.3g}")
+                for arm, own in means.items()
+            }
+            raise InputError(
+                f"Column {name!r} is {control.highest:g} in every control row, so it records what each row's own arm "
+                "cost. A price says what treating the row would cost, whichever arm it got. Give each treatment's "
+                f"price, such as its average here: {example}."
+            )
 
 
 def _rows_of(amounts: Amounts, batch: Batch) -> np.ndarray:
@@ -43,6 +80,7 @@ class Prices:
         value: Amount,
         cost: AmountByArm,
         conversion_cost: AmountByArm | None,
+        prefix: str = "",
     ) -> Self:
         rules: list[Rule] = []
 
@@ -63,14 +101,14 @@ class Prices:
         worth, upfront = [read("value", value)], read_each("cost", cost)
         if conversion_cost is None:
             return cls(worth, upfront, [], [], rules)
-        if not is_map(table, "arm_outcome"):
+        if not is_map(table, f"{prefix}arm_outcome"):
             raise InputError(
                 "conversion_cost needs each arm's predicted outcome, in the map column 'arm_outcome' that "
                 "transform adds. Keep that column, or put the expected cost in a column and pass it as cost."
             )
         discounts, outcomes = (
             read_each("conversion_cost", conversion_cost),
-            entry_rules(table, "arm_outcome", arms[1:]),
+            entry_rules(table, f"{prefix}arm_outcome", arms[1:]),
         )
         return cls(worth, upfront, discounts, [rule.reads[0] for rule in outcomes], rules + outcomes)
 

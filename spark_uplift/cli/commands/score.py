@@ -14,6 +14,7 @@ OPTIONS = [
     MODEL,
     Option("keep_cols", list, "The input columns to write beside the scores. All of them unless set."),
     *setting_options("interval"),
+    Option("prefix", str, "Before each scored column's name. The model's unless set."),
     *INPUT,
     *OUTPUT,
     *ENGINE,
@@ -24,7 +25,7 @@ def run(args: Namespace) -> dict[str, Any]:
     if args.interval is not None:
         checked_setting("interval", args.interval)
     job = Job(args, "output", holds_input=args.keep_cols is None)
-    model = job.model()
+    model = job.model().with_prefix(args.prefix)
     model, kinds = model.with_interval(args.interval or model.interval), model.column_kinds
     rows = job.read(kinds)
     kept = names = own_names(rows)
