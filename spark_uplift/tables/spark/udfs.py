@@ -16,6 +16,11 @@ from spark_uplift.tables.spark.wire import Wire
 from spark_uplift.tables.table import FACTS, Batch, NewColumn, Reads
 
 _ARROW_TYPES = {"array<double>": pa.list_(pa.float64()), "string": pa.string(), "boolean": pa.bool_()}
+_SPARK_TYPES: dict[type, Any] = {
+    np.float64: T.DoubleType(),
+    np.int32: T.IntegerType(),
+    np.bool_: T.BooleanType(),
+}
 _STRUCT, _IDLE = "spark_uplift_struct", "spark_uplift_idle"
 
 Flat = Callable[[Sequence[pa.Array]], list[np.ndarray]]  # From the columns that cross, to those that return.
@@ -87,7 +92,7 @@ def with_columns(
     schema = T.StructType()
     for column, names in zip(added, parts, strict=True):
         for name in names:
-            schema.add(name, T.IntegerType() if column.labels or column.dtype == np.int32 else T.DoubleType())
+            schema.add(name, T.IntegerType() if column.labels else _SPARK_TYPES[column.dtype])
     # Straight above a file scan, Spark 4.3 copies every other column from batches to rows and back, which is
     # slower than starting from rows. A projection in between makes rows, and the optimiser keeps it if its
     # one new column is used twice. If it does not, only that time is lost.
