@@ -6,14 +6,14 @@ import sys
 import time
 from pathlib import Path
 
-from pyspark.sql import SparkSession
-
 DOCS = Path(__file__).resolve().parents[1] / "docs"
 CRITEO_ROWS = 13_979_592
 CRITEO = {"feature_cols": [f"f{i}" for i in range(12)], "outcome_col": "visit"}
 
 
 def session(memory, master=None):
+    from pyspark.sql import SparkSession
+
     os.environ["PYSPARK_PYTHON"] = sys.executable
     return (
         SparkSession.builder.master(master or f"local[{len(os.sched_getaffinity(0))}]")
@@ -39,10 +39,10 @@ def stored(spark, path, make):
 
 
 class Table:
-    """Prints each row as it comes, and keeps docs/benchmarks.md up to date between its markers for `name`."""
+    """Prints each row as it comes, and keeps a page of docs/ up to date between its markers for `name`."""
 
-    def __init__(self, name, *header):
-        self.name, self.rows = name, [header, ["---"] * len(header)]
+    def __init__(self, name, *header, page="benchmarks.md"):
+        self.name, self.page, self.rows = name, DOCS / page, [header, ["---"] * len(header)]
         print(f"\n{name}:", *header, sep=" | ", flush=True)
 
     def add(self, *cells):
@@ -50,7 +50,7 @@ class Table:
         self.rows.append(cells)
 
     def publish(self):
-        page, marker = DOCS / "benchmarks.md", f"<!-- {self.name} -->"
+        page, marker = self.page, f"<!-- {self.name} -->"
         lines = "".join(f"| {' | '.join(map(str, row))} |\n" for row in self.rows)
         between = re.compile(f"{marker}.*?{marker}", re.DOTALL)
         page.write_text(between.sub(lambda _: f"{marker}\n\n{lines}\n{marker}", page.read_text()))

@@ -3,9 +3,11 @@
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import numba
+from numba.core.compiler import Compiler
 from numba.extending import overload
 
 from spark_uplift.numerics.kernel_cache import KernelCache
@@ -22,9 +24,36 @@ def _if_known(**options: bool) -> dict[str, bool]:
     return {name: value for name, value in options.items() if hasattr(CPUTargetOptions, name)}
 
 
+def _leave_to_callers(library: Any) -> None:
+    """Keep a copy for callers to link in, and mark the original as code that need not be generated."""
+    library._shared_module = library._final_module.clone()
+    for module, linkage in (
+        (library._shared_module, "linkonce_odr"),
+        (library._final_module, "available_externally"),
+    ):
+        for function in module.functions:
+            if not function.is_declaration:
+                function.linkage = linkage
+
+
+class _InlineCompiler(Compiler):
+    """numba would optimise a function and generate its machine code, and do both again within each caller, at
+    every depth of calls. This leaves them to the kernel. A numba that has no such step is only slower."""
+
+    def compile_extra(self, function: Any) -> Any:
+        library = self.state.library = self.state.targetctx.codegen().create_library(function.__qualname__)
+        library._optimize_final_module = partial(_leave_to_callers, library)
+        return super().compile_extra(function)
+
+
 # Without numba's runtime a kernel cannot allocate, and pays no reference counting in its loops.
 _KERNEL: Any = {"nogil": True, "error_model": "numpy", **_if_known(_nrt=False, no_cfunc_wrapper=True)}
-_INLINE: Any = {**_KERNEL, "forceinline": True, **_if_known(no_cpython_wrapper=True)}
+_INLINE: Any = {
+    **_KERNEL,
+    "forceinline": True,
+    "pipeline_class": _InlineCompiler,
+    **_if_known(no_cpython_wrapper=True),
+}
 
 
 @contextmanager

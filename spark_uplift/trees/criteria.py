@@ -87,14 +87,14 @@ def _laplace(successes: float, trials: float) -> float:
     return (successes + 1) / (trials + 2)
 
 
-@kernel
+@inline
 def _divergence(criterion: int, p: float, q: float) -> float:
     if criterion == KL:
         return p * np.log2(p / q) + (1 - p) * np.log2((1 - p) / (1 - q))
     return 2 * (p - q) ** 2 if criterion == ED else (p - q) ** 2 / (q * (1 - q))
 
 
-@kernel
+@inline
 def _impurity(criterion: int, p: float) -> float:
     """Gini's for the squared divergences, and otherwise entropy in bits."""
     if criterion in (ED, CHI2):
@@ -107,8 +107,8 @@ def _rate(sums: np.ndarray, arm: int) -> float:
     return _laplace(min(mean(sums, arm), 1.0) * sums[arm, ROWS], sums[arm, ROWS])
 
 
-@kernel
-def arm_divergence(criterion: int, emphasis: float, sums: np.ndarray) -> float:
+@inline
+def _arm_divergence(criterion: int, emphasis: float, sums: np.ndarray) -> float:
     """Rzepakowski and Jaroszewicz's divergence between the arms' outcomes, with uniform weights."""
     k = len(sums) - 1
     value = 0.0
@@ -119,7 +119,7 @@ def arm_divergence(criterion: int, emphasis: float, sums: np.ndarray) -> float:
     return value
 
 
-@kernel
+@inline
 def _normaliser(criterion: int, emphasis: float, left: np.ndarray, node: np.ndarray) -> float:
     """Their I(A) or J(A): large for a split that is uneven, or that sends the arms different ways."""
     n, n_control = total(node, ROWS), node[0, ROWS]
@@ -141,10 +141,10 @@ def _normaliser(criterion: int, emphasis: float, left: np.ndarray, node: np.ndar
 def _divergence_gain(options: Any, left: np.ndarray, right: np.ndarray, node: np.ndarray) -> float:
     criterion, emphasis = options.code, options.control_emphasis
     share = total(left, WEIGHT) / total(node, WEIGHT)
-    gain = share * arm_divergence(criterion, emphasis, left) + (1 - share) * arm_divergence(
+    gain = share * _arm_divergence(criterion, emphasis, left) + (1 - share) * _arm_divergence(
         criterion, emphasis, right
     )
-    gain -= arm_divergence(criterion, emphasis, node)
+    gain -= _arm_divergence(criterion, emphasis, node)
     return gain / _normaliser(criterion, emphasis, left, node) if options.normalize else gain
 
 
@@ -186,7 +186,7 @@ def _it(left: np.ndarray, right: np.ndarray, node: np.ndarray) -> float:
     return gain
 
 
-@kernel
+@inline
 def _log_likelihood(sums: np.ndarray, least_variance: float) -> float:
     n = total(sums, ROWS)
     errors = assignment = 0.0
@@ -224,7 +224,7 @@ def _explained(options: Any, sums: np.ndarray) -> float:
 
 
 class ArmCriterion(NamedTuple):
-    """A `splits.Criterion` whose gain is chosen by `code`, so that the scan compiles once for all of them."""
+    """A `splits.Criterion` for all that a default fit uses, so that the scan compiles once: causal, and boosting's."""
 
     code: int
     min_arm: int
@@ -255,17 +255,7 @@ class ArmCriterion(NamedTuple):
     def gain(self, left: np.ndarray, right: np.ndarray, node: np.ndarray, prior: np.ndarray) -> float:
         if self.code == CAUSAL:
             return _causal(self, left, right, node)
-        if self.code >= REGRESSION:
-            return _explained(self, left) + _explained(self, right) - _explained(self, node)
-        if self.code == DDP:
-            return _ddp(left, right, node)
-        if self.code == IDDP:
-            return _iddp(self, left, right, node)
-        if self.code == IT:
-            return _it(left, right, node)
-        if self.code == CIT:
-            return _cit(left, right, node)
-        return _divergence_gain(self, left, right, node)
+        return _explained(self, left) + _explained(self, right) - _explained(self, node)
 
     def n_orders(self, node: np.ndarray) -> int:
         return max(len(node) - 1, 1)
@@ -287,6 +277,21 @@ class ArmCriterion(NamedTuple):
         arm = min(order + 1, len(node) - 1)
         noise = _effect_noise(node, arm, self.shares) if self.code == CAUSAL else self.noise
         return 2 / math.pi * max(n_levels - FREE_LEVELS, 0) * noise
+
+
+class ClassicCriterion(ArmCriterion):
+    """The other published criteria but CTS. As a class of their own, only a fit that uses one compiles them."""
+
+    def gain(self, left: np.ndarray, right: np.ndarray, node: np.ndarray, prior: np.ndarray) -> float:
+        if self.code == DDP:
+            return _ddp(left, right, node)
+        if self.code == IDDP:
+            return _iddp(self, left, right, node)
+        if self.code == IT:
+            return _it(left, right, node)
+        if self.code == CIT:
+            return _cit(left, right, node)
+        return _divergence_gain(self, left, right, node)
 
 
 @inline

@@ -22,6 +22,7 @@ from spark_uplift.trees.criteria import (
     FOR_BINARY_OUTCOMES,
     FREE_LEVELS,
     ArmCriterion,
+    ClassicCriterion,
     ExpectedResponse,
     arm_flags,
     shrink_means,
@@ -146,11 +147,9 @@ class ArmMeans(Estimand):
 
     def rules(self, shares: np.ndarray, min_leaf: int) -> Rules:
         options = self.variance_penalty, self.normalize, self.control_emphasis
-        return Rules(
-            min_leaf,
-            0.0,
-            ArmCriterion(self.code, self.min_arm, shares, *options, optional=arm_flags(self.optional)),
-        )
+        kind = ArmCriterion if self.code == CAUSAL else ClassicCriterion
+        criterion = kind(self.code, self.min_arm, shares, *options, optional=arm_flags(self.optional))
+        return Rules(min_leaf, 0.0, criterion)
 
     def effects(self, sums: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return over_control(arm_means(sums)), _with_control(sums[..., WEIGHT] > 0)

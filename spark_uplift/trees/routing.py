@@ -10,32 +10,40 @@ import numpy as np
 from spark_uplift.bins.blocks import CHUNK_ROWS
 from spark_uplift.bins.layout import LEVEL_SET_BYTES, N_BINS, NODE, NOTHING_RIGHT
 from spark_uplift.numerics.jit import inline, kernel
+from spark_uplift.numerics.lanes import LANES, TABLE, add_several, load, look_up, store, zeros
 
-_VECTOR_STRIDE = 128
-_MOST_NARROW_OUTPUTS = 5
-_FEWEST_VECTOR_ROWS = 64  # Below this, setting up a loop for each node costs more than it saves.
+_FOUR = (0, 0, 0, 0)
+_BITS = np.tile(1 << np.arange(8), TABLE // 8).astype(np.uint8)
+# The nodes at one depth of a tree, and how many distinct features and categorical splits they have.
+_LEVEL = np.dtype([(name, "u1") for name in ("first", "n_nodes", "n_features", "n_categorical")])
+# The rows of `Router.tables`: how far on a node's left child is; 255 less its threshold; and twice its feature's
+# place among its level's, plus its shift. At a leaf all are 0.
+_STEP, _ROOM, _SLOT = range(3)
 
 
 class Router(NamedTuple):
-    """Trees as the kernels take them."""
+    """Trees as the kernels take them. The levels whose nodes a byte can number are laid out for `_descend`."""
 
     nodes: np.ndarray
     start: np.ndarray
     level_sets: np.ndarray
-    n_vector: np.ndarray  # How many of a tree's first nodes are routed node by node,
-    steps_left: np.ndarray  # how many levels then remain to be walked row by row,
-    depth: np.ndarray  # and how many there are in all.
+    depth: np.ndarray  # [tree]
+    n_levels: np.ndarray  # [tree]: how many are laid out.
+    levels: np.ndarray  # _LEVEL [start[tree] + depth]
+    tables: np.ndarray  # uint8 [3, node]
+    features: np.ndarray  # From a level's first node on: its distinct features,
+    categorical: np.ndarray  # and the places of its categorical splits.
 
 
 class Path(NamedTuple):
     """Room to route one chunk. `node` receives each row's leaf, counted from its tree's root."""
 
-    narrow: np.ndarray
+    narrow: np.ndarray  # Two bytes for each row, whose sum is its node.
     node: np.ndarray
 
     @classmethod
     def empty(cls) -> Self:
-        return cls(np.empty(CHUNK_ROWS, np.uint8), np.empty(CHUNK_ROWS, np.uint32))
+        return cls(np.empty((2, CHUNK_ROWS), np.uint8), np.empty(CHUNK_ROWS, np.uint32))
 
 
 @inline
@@ -50,17 +58,27 @@ def goes_right(split: Any, level_set: np.ndarray, value: np.uint8) -> np.uint8:
 
 
 @inline
-def _byte_split(nodes: np.ndarray, index: int, bins: np.ndarray, start: int) -> Any:
-    node = nodes[index]
-    column, left = bins[node.feature, start:], np.uint8(node.left)
-    return column, np.uint8(index), node.shift, node.threshold, left, np.uint8(left + 1)
-
-
-@inline
-def _moved(split: Any, row: int, position: np.uint8) -> np.uint8:
-    column, here, shift, threshold, left, right = split
-    child = right if np.uint8(column[np.uint64(row)] - shift) > threshold else left
-    return child if position == here else position
+def _descend(router: Router, root: int, level: Any, bins: np.ndarray, row: int, node: Any) -> Any:
+    """Take LANES rows down one level, with no branch on any of them. Returns two parts of their next nodes."""
+    first, place, width = np.uint64(root + level.first), node - level.first, router.tables.shape[1]
+    step = room = slot = value = zeros()
+    for part in range((level.n_nodes + TABLE - 1) // TABLE):
+        own, at = place >> 4 == part, root + level.first + part * TABLE
+        step |= look_up(router.tables, _STEP * width + at, place) & own
+        room |= look_up(router.tables, _ROOM * width + at, place) & own
+        slot |= look_up(router.tables, _SLOT * width + at, place) & own
+    for i in range(np.uint64(level.n_features)):
+        value |= load(bins, router.features[first + i] * bins.shape[1] + row) & (slot >> 1 == i)
+    right = value - (slot & 1) > room ^ 255
+    if level.n_categorical:
+        low = high = zeros()
+        for i in range(np.uint64(level.n_categorical)):
+            split = router.categorical[first + i]
+            own, at = place == split, router.nodes[first + split].levels * LEVEL_SET_BYTES
+            low |= look_up(router.level_sets, at, value >> 3) & own
+            high |= look_up(router.level_sets, at + TABLE, value >> 3) & own
+        right |= (low ^ (low ^ high) & (value > 127)) & look_up(_BITS, 0, value) > 0
+    return node + (right & 1), step
 
 
 @inline
@@ -78,48 +96,58 @@ def _walk(router: Router, nodes: Any, steps: int, bins: Any, first: np.uint64, r
                 reached[i] = node.left + goes_right(node, level_sets[node.levels], value)
 
 
-@kernel
+@inline
 def route(router: Router, tree: int, bins: np.ndarray, start: int, stop: int, path: Path) -> None:
-    nodes = router.nodes[router.start[tree] : router.start[tree + 1]]
-    # Running on into the next rows spares each node's loop a slow scalar tail.
-    padded = min(stop + (start - stop) % _VECTOR_STRIDE, bins.shape[1])
-    narrow, reached = path.narrow[: padded - start], path.node[: stop - start]
-    for i in range(len(narrow)):
-        narrow[i] = 0
-    steps = router.depth[tree]
-    if len(reached) >= _FEWEST_VECTOR_ROWS:
-        steps = router.steps_left[tree]
-        # Visiting every row for each node wastes comparisons, but they are on bytes, dozens at once.
-        # Four nodes a loop keep the rows' positions in registers. Repeating the last one changes nothing.
-        last = router.n_vector[tree] - 1
-        for index in range(0, last + 1, 4):
-            a = _byte_split(nodes, index, bins, start)
-            b = _byte_split(nodes, min(index + 1, last), bins, start)
-            c = _byte_split(nodes, min(index + 2, last), bins, start)
-            d = _byte_split(nodes, min(index + 3, last), bins, start)
-            for i in range(len(narrow)):
-                narrow[i] = _moved(d, i, _moved(c, i, _moved(b, i, _moved(a, i, narrow[i]))))
+    """`bins` must be contiguous. The top of the tree takes many rows at once, and the rest is walked row by row."""
+    root, reached = router.start[tree], path.node[: stop - start]
+    n_levels = router.n_levels[tree] if len(reached) >= LANES else 0
+    for first in range(0, len(reached), LANES):
+        at = max(min(first, len(reached) - LANES), 0)  # The last rows overlap those before.
+        node = step = zeros()
+        for depth in range(n_levels):
+            node, step = _descend(router, root, router.levels[root + depth], bins, start + at, node + step)
+        store(path.narrow, at, node)
+        store(path.narrow, CHUNK_ROWS + at, step)
     for i in range(len(reached)):
-        reached[i] = narrow[i]
-    _walk(router, nodes, steps, bins, np.uint64(start), reached)
+        reached[i] = path.narrow[0, i] + path.narrow[1, i]
+    _walk(router, router.nodes[root:], router.depth[tree] - n_levels, bins, np.uint64(start), reached)
+
+
+@inline
+def _lay_out(router: Router, root: int, first: int, stop: int, level: Any) -> None:
+    level.first, level.n_nodes, at = first, stop - first, root + first
+    for index in range(first, stop):
+        node, slot = router.nodes[root + index], 0
+        if node.left != index:
+            router.features[at + level.n_features] = node.feature
+            while router.features[at + slot] != node.feature:
+                slot += 1
+            level.n_features += slot == level.n_features
+            router.categorical[at + level.n_categorical] = index - first
+            level.n_categorical += node.levels > 0
+            router.tables[_STEP, root + index] = node.left - index
+            router.tables[_ROOM, root + index] = NOTHING_RIGHT - node.threshold
+            router.tables[_SLOT, root + index] = 2 * slot + node.shift
 
 
 @kernel
-def _measure(router: Router, parent: np.ndarray, depth: np.ndarray, walked: np.ndarray) -> None:
-    for tree in range(len(router.start) - 1):
-        first = router.start[tree]
-        vector = True
-        for index in range(router.start[tree + 1] - first):
-            node = router.nodes[first + index]
-            if node.left != index:
-                vector = vector and node.levels == 0 and node.left < N_BINS - 1
-                router.n_vector[tree] = index + 1 if vector else router.n_vector[tree]
-                for child in range(first + node.left, first + node.left + 2):
-                    parent[child] = first + index
-                    depth[child] = depth[first + index] + 1
-                    walked[child] = walked[first + index] + (not vector)
-                    router.depth[tree] = max(router.depth[tree], depth[child])
-                    router.steps_left[tree] = max(router.steps_left[tree], walked[child])
+def _measure(router: Router, parent: np.ndarray, depth: np.ndarray) -> None:
+    for tree in range(len(router.depth)):
+        root, first, stop = router.start[tree], np.int64(0), np.int64(1)
+        while root + stop < router.start[tree + 1]:
+            # A row in an earlier leaf has a place that wraps round, and it must fall beyond the level's tables.
+            fits = first + (stop - first + TABLE - 1) // TABLE * TABLE < N_BINS
+            if fits and router.n_levels[tree] == router.depth[tree]:
+                _lay_out(router, root, first, stop, router.levels[root + router.depth[tree]])
+                router.n_levels[tree] += 1
+            router.depth[tree] += 1
+            end = stop
+            for index in range(first, stop):
+                if router.nodes[root + index].left != index:
+                    parent[root + end] = parent[root + end + 1] = root + index
+                    depth[root + end] = depth[root + end + 1] = router.depth[tree]
+                    end += 2
+            first, stop = stop, end
 
 
 @kernel
@@ -208,10 +236,11 @@ class Trees:
 
     @cached_property
     def _measured(self) -> tuple[Router, np.ndarray, np.ndarray]:
-        router = Router(self.nodes, self.start, self.level_sets, *np.zeros((3, len(self)), np.int64))
-        parent = np.arange(len(self.nodes), dtype=np.int32)
-        depth, walked = np.zeros((2, len(self.nodes)), np.uint8)
-        _measure(router, parent, depth, walked)
+        n = len(self.nodes)
+        layout = np.zeros(n, _LEVEL), np.zeros((3, n + TABLE), np.uint8), *np.zeros((2, n), np.uint16)
+        router = Router(self.nodes, self.start, self.level_sets, *np.zeros((2, len(self)), np.int64), *layout)
+        parent, depth = np.arange(n, dtype=np.int32), np.zeros(n, np.uint8)
+        _measure(router, parent, depth)
         return router, parent, depth
 
     @property
@@ -271,7 +300,7 @@ class Trees:
     def leaves(self, bins: np.ndarray) -> np.ndarray:
         """The node that each row reaches, of shape [tree, row]."""
         leaves = np.empty((len(self), bins.shape[1]), np.uint32)
-        _find_leaves(self.router, bins, Path.empty(), leaves)
+        _find_leaves(self.router, np.ascontiguousarray(bins), Path.empty(), leaves)
         return leaves
 
 
@@ -289,17 +318,16 @@ def _add_up(
         out = totals[start:stop]
         for tree in used:
             route(router, tree, bins, start, stop, path)
-            numbers = leaf_number[router.start[tree] :]
-            if width > _MOST_NARROW_OUTPUTS:
+            numbers, leaves = leaf_number[router.start[tree] :], path.node
+            for i in range(len(out)):
+                leaves[i] = numbers[leaves[i]]
+            # The loop over rows is long, and that over outputs too short to be the inner one.
+            for output in range(0, width - 3, 4):
                 for i in range(len(out)):
-                    leaf, row = values[numbers[path.node[i]]], out[i]
-                    for output in range(width):
-                        row[output] += leaf[output]
-                continue
-            # One output at a time: the loop over rows is long, and that over outputs too short to pay.
-            for output in range(width):
+                    add_several(out, i * width + output, values, leaves[i] * width + output, _FOUR)
+            for output in range(width - width % 4, width):
                 for i in range(len(out)):
-                    out[i, output] += values[numbers[path.node[i]], output]
+                    out[i, np.uint64(output)] += values[leaves[i], np.uint64(output)]
 
 
 @dataclass(frozen=True, eq=False)
@@ -322,7 +350,11 @@ class Ensemble:
     def add_to(self, totals: np.ndarray, bins: np.ndarray, used: np.ndarray | None = None) -> np.ndarray:
         """`used` lists the trees, if not all count."""
         used = np.arange(len(self.trees)) if used is None else used
-        _add_up(self.trees.router, self.trees.leaf_number, self.values, used, bins, Path.empty(), totals)
+        values, sums = (np.ascontiguousarray(array, np.float64) for array in (self.values, totals))
+        bins = np.ascontiguousarray(bins)
+        _add_up(self.trees.router, self.trees.leaf_number, values, used, bins, Path.empty(), sums)
+        if sums is not totals:
+            totals[:] = sums
         return totals
 
     def add_up(self, bins: np.ndarray) -> np.ndarray:

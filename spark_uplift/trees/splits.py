@@ -146,7 +146,7 @@ def _record(best: Any, order: np.ndarray, length: int, categorical: bool, mostly
     best.threshold = (MISSING_BIN if last == MISSING_BIN else (last + following - 1) // 2) - best.shift
 
 
-@kernel
+@inline
 def scan_feature(
     rules: Rules,
     search: Search,
