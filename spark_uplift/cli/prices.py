@@ -32,23 +32,27 @@ def _amount(given: Any) -> Any:
         return given.strip()
 
 
-def _amounts(name: str, given: Any) -> Any:
+def amounts(name: str, given: Any) -> Any:
+    """One amount, or a dict of them from pairs."""
     if isinstance(given, str) and "=" in given:
         pairs = [pair.rpartition("=") for pair in given.split(",")]
         if not all(arm.strip() and amount.strip() for arm, _, amount in pairs):
-            raise InputError(f"{name} must be ARM=AMOUNT pairs between commas, not {given!r}.")
+            raise InputError(
+                f"{name} must be {'VALUE' if name == 'budget' else 'ARM'}=AMOUNT pairs between commas, not {given!r}."
+            )
         given = {arm.strip(): amount for arm, _, amount in pairs}
     return {arm: _amount(one) for arm, one in given.items()} if isinstance(given, dict) else _amount(given)
 
 
 def prices_of(args: Namespace) -> dict[str, Any]:
     """The prices that the user set, as keyword arguments for the library."""
-    return {name: _amounts(name, given) for name, given in values_of(args, PRICES).items()}
+    return {name: amounts(name, given) for name, given in values_of(args, PRICES).items()}
 
 
-def read_scored(job: Job, *numeric: Any, action_col: str | None = None) -> Table:
+def read_scored(job: Job, *numeric: Any, action_col: str | None = None, by: str | None = None) -> Table:
     """The input, scored by `--model` if there is one. Columns that `numeric` name are read as numbers."""
     roles = measure_roles(job.args.score_col, *numeric) | ({action_col: "arm"} if action_col else {})
+    roles |= {by: "label"} if by else {}
     if job.args.model is None:
         return job.read(roles)
     model = job.model()

@@ -1,8 +1,8 @@
 """Choosing an action for each row, for the most expected net value within a budget."""
 
 import operator
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
@@ -10,6 +10,7 @@ import numpy as np
 
 from spark_uplift.errors import InputError, listing, refuse_taken
 from spark_uplift.experiment.arms import arm_name
+from spark_uplift.experiment.holdout import HELD_OUT, PLANNED, PROBABILITY
 from spark_uplift.numerics.sums import sums_by
 from spark_uplift.policy.effects import (
     Effects,
@@ -22,19 +23,21 @@ from spark_uplift.policy.effects import (
     prefix_of,
     uses_arm_uplift,
 )
-from spark_uplift.policy.knapsack import Budget, Cutoff, Options, choose_arms, find_cutoff, list_steps
+from spark_uplift.policy.knapsack import Cutoffs, Options, find_cutoffs, list_steps
+from spark_uplift.policy.limits import Limits
 from spark_uplift.policy.prices import Amount, AmountByArm, Prices, refuse_recorded_cost
 from spark_uplift.settings import Roles, checked_number, checked_setting
-from spark_uplift.tables.expressions import Expression, Hash, Plain, Position
+from spark_uplift.tables.expressions import Drawn, Hash, Plain, Position, Stored
 from spark_uplift.tables.frames import as_table, like
 from spark_uplift.tables.rules import Rule, enforce, explained, present, reads_of, require
 from spark_uplift.tables.snapshot import Recipe
-from spark_uplift.tables.table import Batch, NewColumn, Table
+from spark_uplift.tables.table import Batch, NewColumn, Reads, Table
 
 if TYPE_CHECKING:
     import pandas as pd
 
-_STEP_BYTES = 28
+_STEP_BYTES = 30
+_SALT = "holdout"  # Keeps the holdout independent of a split or a fit on the same ids.
 
 
 def _find_arms(table: Table, score_col: ScoreColumns, cost: AmountByArm, control: Any) -> tuple[str, ...]:
@@ -66,92 +69,116 @@ def _find_arms(table: Table, score_col: ScoreColumns, cost: AmountByArm, control
 
 
 @dataclass(frozen=True)
-class _Choices:
-    """What each row could get, from a batch of `reads_of(rules)` and, under a budget, `tie`."""
+class Choices:
+    """What each row could get. Its methods take a batch of `reads_of(rules)` and, under limits, `tie`."""
 
     arms: tuple[str, ...]
     effects: Effects
     prices: Prices
-    rules: list[Rule]
+    limits: Limits | None = None
 
     @classmethod
     def of(
         cls,
         table: Table,
-        cost: AmountByArm,
-        score_col: ScoreColumns,
-        control: Any,
-        higher_is_better: bool | None,
-        *prices: Any,
+        cost: AmountByArm = 0.0,
+        value: Amount = 1.0,
+        conversion_cost: AmountByArm | None = None,
+        score_col: ScoreColumns = "uplift",
+        control: Any = None,
+        higher_is_better: bool | None = None,
     ) -> Self:
-        arms, (value, conversion_cost) = _find_arms(table, score_col, cost, control), prices
-        effects, priced = (
-            Effects.of(table, score_col, arms[1:], direction(table, score_col, higher_is_better)),
-            Prices.of(table, arms, value, cost, conversion_cost, prefix_of(table, score_col)),
-        )
-        return cls(arms, effects, priced, effects.rules + priced.rules)
+        arms = _find_arms(table, score_col, cost, control)
+        effects = Effects.of(table, score_col, arms[1:], direction(table, score_col, higher_is_better))
+        prices = Prices.of(table, arms, value, cost, conversion_cost, prefix_of(table, score_col))
+        treatment_col = model_facts(table, score_col).get("treatment_col", Roles.treatment_col)
+        refuse_recorded_cost(table, treatment_col, arms, cost, conversion_cost)
+        return cls(arms, effects, prices)
 
-    def options(self, batch: Batch) -> Options:
+    @property
+    def rules(self) -> list[Rule]:
+        return self.effects.rules + self.prices.rules + (self.limits.rules if self.limits else [])
+
+    def _nets_and_costs(self, batch: Batch) -> tuple[np.ndarray, np.ndarray]:
         require(self.rules, batch)
         costs = self.prices.costs(batch)
         nets = self.prices.value(batch) * self.effects(batch) - costs
-        if self.effects.tried_reads:  # A treatment that gains nothing is never chosen.
-            nets = nets * self.effects.tried(batch)
-        return Options(nets, np.broadcast_to(costs, nets.shape), np.asarray(batch.get("tie", [])))
+        # A treatment that gains nothing is never chosen.
+        return nets * self.effects.tried(batch) if self.effects.tried_reads else nets, costs
 
-    def best(self, batch: Batch) -> list[np.ndarray]:
-        nets = self.options(batch).nets
-        return [(nets.argmax(axis=0) + 1) * (nets.max(axis=0) > 0)]
+    def options(self, batch: Batch) -> Options:
+        return self.limits.options(*self._nets_and_costs(batch), batch)  # type: ignore[union-attr]
 
-    def steps(self, budget: Budget, batch: Batch) -> Any:
-        return list_steps(self.options(batch), budget)
+    def listed(self, as_block: Callable[[Options], Any], batch: Batch) -> Any:
+        return as_block(self.options(batch))
 
-    def within(self, budget: Budget, cutoff: Cutoff | None, batch: Batch) -> list[np.ndarray]:
-        return [choose_arms(self.options(batch), budget, cutoff, np.asarray(batch.get("copy", np.inf)))]
-
-    def is_marginal(self, budget: Budget, cutoff: Cutoff, batch: Batch) -> list[np.ndarray]:
+    def is_marginal(self, cutoffs: Cutoffs, batch: Batch) -> list[np.ndarray]:
         """Whether a row's arm hangs on its number among the rows that tie with it."""
-        first, last = (choose_arms(self.options(batch), budget, cutoff, copy) for copy in (1, np.inf))
-        return [first != last]
+        return [cutoffs.choose(options := self.options(batch), 1) != cutoffs.choose(options)]
+
+    def columns(self, rule: Any, holdout: float | None, batch: Batch) -> list[np.ndarray]:
+        """Each row's action and its net gain, and with a holdout that one's three columns."""
+        nets, costs = self._nets_and_costs(batch)
+        if self.limits is None:
+            planned = (nets.argmax(axis=0) + 1) * (nets.max(axis=0) > 0)
+        else:
+            copy = [np.asarray(batch["copy"])] if "copy" in batch else []
+            planned = rule.choose(self.limits.options(nets, costs, batch), *copy)
+        if holdout is None:
+            return [planned, _of_arms(nets, planned)]
+        held = batch["held"].to_numpy(zero_copy_only=False) > 0
+        chance = np.where(planned == 0, 1.0, np.where(held, holdout, 1 - holdout))
+        return [action := planned * ~held, _of_arms(nets, action), held, chance, planned]
 
     def totals(self, batch: Batch) -> np.ndarray:
-        (nets, costs, _), arm = self.options(batch), batch["action"].to_numpy()
-        amounts = [np.take_along_axis(values, arm[None] - 1, 0)[0] * (arm > 0) for values in (costs, nets)]
-        return sums_by(arm, len(self.arms), [np.ones(len(arm)), *amounts])
-
-
-def _within_budget(table: Table, choices: _Choices, budget: Budget, tie: Expression, stable: Hash) -> Table:
-    reads, cutoff = reads_of(choices.rules) | {"tie": tie}, None
-    # The cutoff keeps to the budget only if every read gives the same rows.
-    if n_rows := table.count(stable):
-        recipe = Recipe(partial(choices.steps, budget), n_rows, n_rows * _STEP_BYTES)
-        with table.progress("allocate") as progress, explained(table, choices.rules):
-            cutoff = find_cutoff(table.snapshot(reads, recipe, progress), budget)
-    marginal, copy = table.spare_name("marginal"), table.spare_name("copy")
-    if (
-        cutoff is not None and cutoff.copies
-    ):  # The budget ends among copies of a row, or within a repeated id.
-        table = table.with_columns(
-            reads, partial(choices.is_marginal, budget, cutoff), [NewColumn(marginal, np.int32)]
+        (nets, costs), arms = self._nets_and_costs(batch), batch["action"].to_numpy()
+        return sums_by(
+            arms, len(self.arms), [np.ones(len(arms)), _of_arms(costs, arms), _of_arms(nets, arms)]
         )
-        table, reads = table.numbered(copy, Hash((0,)), Plain(marginal)), reads | {"copy": Plain(copy)}
-    action = NewColumn("action", labels=choices.arms)
-    return table.with_columns(reads, partial(choices.within, budget, cutoff), [action]).drop(marginal, copy)
+
+
+def _of_arms(amounts: np.ndarray, arms: np.ndarray) -> np.ndarray:
+    """Each row's own, from [treatment, row] or [treatment, 1]. The control's is zero."""
+    return np.where(arms > 0, np.take_along_axis(amounts, arms[None] - 1, 0)[0], 0.0)
+
+
+def _find_rule(table: Table, choices: Choices, limits: Limits, reads: Reads, n_rows: int) -> Any:
+    """What chooses the arms of `Options` so that these rows keep to the limits."""
+    if len(limits.caps):
+        from spark_uplift.policy.program import list_rows, solve  # scipy's solver is slow to import.
+
+        as_block, find, row_bytes = list_rows, partial(solve, limits=limits), _STEP_BYTES * len(choices.arms)
+    else:
+        as_block, find, row_bytes = list_steps, partial(find_cutoffs, budgets=limits.budgets), _STEP_BYTES
+    recipe = Recipe(partial(choices.listed, as_block), n_rows, n_rows * row_bytes)
+    with table.progress("allocate") as progress, explained(table, choices.rules):
+        return find(table.snapshot(reads, recipe, progress) if n_rows else None)
+
+
+def with_best_arms(table: Table, choices: Choices, action: str, net_gain: str) -> Table:
+    """With each row's best arm by net gain, and that gain, under these names."""
+    enforce(table, choices.rules)
+    added = [NewColumn(action, labels=choices.arms), NewColumn(net_gain)]
+    return table.with_columns(reads_of(choices.rules), partial(choices.columns, None, None), added)
 
 
 def allocate(
     scored: Any,
     cost: AmountByArm,
     value: Amount = 1.0,
-    budget: float | None = None,
+    budget: float | Mapping[Any, float] | None = None,
     id_col: str | None = None,
     *,
     conversion_cost: AmountByArm | None = None,
+    by: str | None = None,
+    max_rows: int | Mapping[Any, int] | None = None,
+    holdout: float | None = None,
+    seed: int = 0,
     score_col: ScoreColumns = "uplift",
     control: Any = None,
     higher_is_better: bool | None = None,
 ) -> Any:
-    """Add a column `action`: the arm to give each row, or the control's name for no treatment.
+    """Add the columns `action`, the arm to give each row or the control's name, and `net_gain`.
 
     A treatment's net gain is `value` times its predicted effect, less its cost. No row gets a treatment
     without a net gain, so part of the budget may stay unspent, nor one that `arm_tried` says it had no chance of.
@@ -159,55 +186,80 @@ def allocate(
     Args:
         scored: What a model's `transform` returned, or any table with predicted effects.
         cost: Of treating a row: a number, a column's name, or a dict of either by treatment.
-        value: Of one unit of the outcome: a number or a column's name.
-        budget: The most to spend in all. None is no limit.
+        value: Of one unit of the outcome, or of avoiding one where lower is better: a number or a column's name.
+        budget: The most to spend in all, or a dict by the values of `by`. None is no limit.
         id_col: Breaks ties: the smallest integer first, other types in the order of a hash. Without
-            it, a hash of the whole row does.
+            it, a hash of the whole row does. An id's rows are held out together.
         conversion_cost: Like `cost`, but paid only for each unit of the outcome, as a discount is. The
             budget then limits the expected spend.
+        by: A column, such as the market, with a budget for each of its values.
+        max_rows: The most rows to treat in all, or a dict by treatment.
+        holdout: This share of all rows gets the control whatever its score, and spends nothing. Adds `held_out`,
+            `action_probability` and `planned_action`, with which the campaign can be evaluated and trained on.
+        seed: With the ids, it fixes who is held out.
         score_col: The predicted effect, or a dict of columns by treatment.
         control: The name for no treatment, if the table does not tell it.
+        higher_is_better: False if a negative effect is good. A model's scores tell this themselves.
 
     On Spark the result is lazy: it applies the cutoff found now to `scored` when it is read. Write it out
     before the source changes.
     """
-    table = as_table(scored, measure_roles(score_col, value, cost, conversion_cost))
-    refuse_taken(table.names, ["action"])
-    choices = _Choices.of(table, cost, score_col, control, higher_is_better, value, conversion_cost)
-    treatment_col = model_facts(table, score_col).get("treatment_col", Roles.treatment_col)
-    refuse_recorded_cost(table, treatment_col, choices.arms, cost, conversion_cost)
+    labels = {name: "label" for name in (id_col, by) if isinstance(name, str)}
+    table = as_table(scored, labels | measure_roles(score_col, value, cost, conversion_cost))
+    choices = Choices.of(table, cost, value, conversion_cost, score_col, control, higher_is_better)
+    choices = replace(choices, limits=(limits := Limits.of(table, choices.arms[1:], budget, by, max_rows)))
+    added = [NewColumn("action", labels=choices.arms), NewColumn("net_gain")]
+    if holdout is not None:
+        if not (holdout := checked_number("holdout", holdout)) < 1:
+            raise InputError(f"holdout must be a share below 1, such as 0.1, not {holdout!r}.")
+        added += [
+            NewColumn(HELD_OUT, np.bool_),
+            NewColumn(PROBABILITY),
+            NewColumn(PLANNED, labels=choices.arms),
+        ]
+    refuse_taken(table.names, [column.name for column in added])
     if id_col is not None:
         enforce(table, [present(table, checked_setting("id_col", id_col))])
-    if budget is None:
-        enforce(table, choices.rules)
-        action = NewColumn("action", labels=choices.arms)
-        return like(scored, table.with_columns(reads_of(choices.rules), choices.best, [action]))
+    if limits is None and holdout is None:
+        return like(scored, with_best_arms(table, choices, "action", "net_gain"))
+
     # A model's scores follow from the rows, and are dear to repeat.
-    from_model = bool(model_facts(table, score_col))
-    if id_col is None:
-        tie: Expression = table.row_hash(without=model_output(table) if from_model else ())
+    reads, from_model = reads_of(choices.rules), bool(model_facts(table, score_col))
+    unit = (
+        table.row_hash(model_output(table) if from_model else ()) if id_col is None else table.id_hash(id_col)
+    )
+    # The rule keeps to the limits only if every read gives the same rows.
+    n_rows = table.count(unit if from_model else Hash((unit, *reads.values())))
+    copy, marginal = table.spare_name("copy"), table.spare_name("marginal")
+    if id_col is None and (holdout or (limits and len(limits.caps))):  # Copies of a row must be drawn apart.
+        table, unit = table.numbered(copy, unit), Hash((unit, Stored(copy)))
+    held = Drawn(Hash((_SALT, checked_setting("seed", seed), unit)), holdout or 0.0)
+    rule = None
+    if limits is None:
+        enforce(table, choices.rules)
     else:
-        tie = Plain(field.name) if (field := table.field(id_col)).kind == "integer" else table.id_hash(id_col)
-    stable = Hash((tie,) if from_model else (tie, *reads_of(choices.rules).values()))
-    return like(scored, _within_budget(table, choices, Budget(checked_number("budget", budget)), tie, stable))
+        is_counted = id_col is not None and table.field(id_col).kind == "integer"
+        reads["tie"] = Plain(table.field(id_col).name) if id_col and is_counted else unit
+        if holdout:
+            enforce(table, choices.rules)  # The held-out rows are not read again before the result is.
+        rule = _find_rule(table.filter(held, False) if holdout else table, choices, limits, reads, n_rows)
+    if (
+        isinstance(rule, Cutoffs) and rule.copies.any()
+    ):  # A budget ends among copies of a row, or within an id.
+        table = table.with_columns(reads, partial(choices.is_marginal, rule), [NewColumn(marginal, np.int32)])
+        key = Hash(tuple(one.reads[0] for one in limits.rules) or (0,))  # type: ignore[union-attr]
+        table, reads["copy"] = table.numbered(copy, key, Plain(marginal)), Plain(copy)
+    reads |= {} if holdout is None else {"held": held}
+    return like(
+        scored, table.with_columns(reads, partial(choices.columns, rule, holdout), added).drop(marginal, copy)
+    )
 
 
-def totals_by_action(
-    audience: Any,
-    cost: AmountByArm,
-    value: Amount = 1.0,
-    *,
-    conversion_cost: AmountByArm | None = None,
-    score_col: ScoreColumns = "uplift",
-    control: Any = None,
-    higher_is_better: bool | None = None,
-) -> "pd.DataFrame":
+def totals_by_action(audience: Any, cost: AmountByArm, value: Amount = 1.0, **options: Any) -> "pd.DataFrame":
     """The rows, expected spend and expected net gain of each action in what `allocate` returned."""
     import pandas as pd
 
-    choices = _Choices.of(
-        table := as_table(audience), cost, score_col, control, higher_is_better, value, conversion_cost
-    )
+    choices = Choices.of(table := as_table(audience), cost, value, **options)
     reads = reads_of(choices.rules) | {"action": Position("action", choices.arms)}
     sums = table.reduce(reads, choices.totals, operator.add)
     rows, spend, net_gain = np.zeros((3, len(choices.arms))) if sums is None else sums.T

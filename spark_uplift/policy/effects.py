@@ -10,9 +10,9 @@ import numpy as np
 from spark_uplift.errors import InputError, listing, suggestion
 from spark_uplift.experiment.arms import arm_name
 from spark_uplift.settings import MAX_ARMS, checked_setting
-from spark_uplift.tables.expressions import Entry, Expression, Plain
+from spark_uplift.tables.expressions import Entry, Expression, Plain, Position
 from spark_uplift.tables.rules import Rule, Within, bounded, values_in
-from spark_uplift.tables.table import Batch, Table
+from spark_uplift.tables.table import NUMERIC_KINDS, Batch, Table
 
 ScoreColumns = str | Mapping[Any, str]  # One column, or one for each treatment.
 MODEL_OUTPUT = (
@@ -136,6 +136,20 @@ def entry_rules(table: Table, name: str, arms: Sequence[str]) -> list[Rule]:
         )
         for arm in arms
     ]
+
+
+def position_among(table: Table, name: str, labels: Sequence[str]) -> Position | None:
+    """Reads which of these a column's value is, as `arm_name` spells it. None if the column cannot hold them."""
+    found = table.field(name)
+    plain: Any = {"string": str, "integer": int, "boolean": ["false", "true"].index}.get(found.kind, float)
+    try:
+        return (
+            Position(found.name, tuple(map(plain, labels)))
+            if found.kind in (*NUMERIC_KINDS, "string")
+            else None
+        )
+    except ValueError:
+        return None
 
 
 def by_treatment(name: str, given: Mapping[Any, Any], treatments: Sequence[str]) -> list[Any]:
