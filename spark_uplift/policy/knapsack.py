@@ -123,7 +123,7 @@ class Cutoffs(NamedTuple):
         """Each row's arm; 0 is the control. `copy` numbers, from 1, the rows that share the cutoff's step and tie."""
         arms, ties = np.zeros(len(options.ties), np.int8), _tie_keys(options)
         keys, last_ties, copies = (values[options.groups] for values in self)
-        wins_tie = (ties < last_ties) | ((ties == last_ties) & (copy <= copies))
+        wins_tie = (ties < last_ties) | ((ties == last_ties) & (np.maximum(copy, 1) <= copies))
         for step in hull_steps(options.nets, options.prices):
             taken = (step.key < keys[step.rows]) | ((step.key == keys[step.rows]) & wins_tie[step.rows])
             arms[step.rows[taken]] = step.arm[taken]

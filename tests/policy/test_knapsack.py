@@ -76,10 +76,10 @@ def shortfall(nets, costs, limits, arms):
     return (optimum - (nets * chosen).sum()) / max(nets.max(), 1e-9), len(bounds)
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", [*range(40), 181])
 def test_within_one_row_of_the_linear_program_for_each_limit_in_any_order(seed):
-    nets, costs, limits = drawn_problem(seed, 300)
-    ids = np.arange(300) if seed % 2 else None
+    nets, costs, limits = drawn_problem(seed, n_rows := 1000 if seed > 40 else 300)
+    ids = None if seed % 2 else np.arange(n_rows)
     arms, gains, _ = allocated(nets, costs, ids=ids, **limits)
     lost, n_limits = shortfall(nets, costs, limits, arms)
     assert -1e-6 <= lost <= n_limits + 1e-6
