@@ -19,6 +19,7 @@ from harness import CRITEO, session
 from pyspark.sql import functions as F
 
 from spark_uplift import allocate, evaluate
+from spark_uplift.evaluation.policies import Policies
 from spark_uplift.experiment.scan import ID_GROUPS
 
 sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
@@ -60,7 +61,6 @@ def three_arms(rng, n):
         "arm": arm,
         "outcome": outcome,
         "score_offer": offer,
-        "policy_offer": offer,
     }
 
 
@@ -104,7 +104,7 @@ def intervals(design, rng, n):
     """Each figure's value, lower end and upper end in one draw."""
     block = design(rng, n)
     measures = measured(**block, rival=block["score"] + rng.normal(0, 0.3, n))
-    metrics, policies = measures.metrics(), measures.policies()
+    metrics, policies = measures.metrics(), Policies(measures).table()
     found = {name: metrics.loc[name] for name in ("qini", "auuc", "autoc", "criteo_auuc")}
     found["top 30%"] = measures.curve().loc[30, ["effect", "effect_lower", "effect_upper"]]
     found["policy"] = policies.loc["model", ["gain", "gain_lower", "gain_upper"]]

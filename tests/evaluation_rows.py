@@ -17,24 +17,15 @@ def as_rows(block, n_blocks=None):
     return ScatteredSnapshot([block.take(np.arange(i, len(block), n_blocks)) for i in range(n_blocks)])
 
 
-class _TwoSegments:
-    described = range(2)
-
-    def of_rows(self, block):
-        return block.extra["segment"]
-
-
-def measured(score, arm, outcome, n_blocks=None, weight=None, segment=None, **more):
+def measured(score, arm, outcome, n_blocks=None, weight=None, **more):
     """With `n_blocks`, scores are pooled into bins as those of a large table are."""
-    extra = {"score": score, "policy": (np.asarray(score) <= 0).astype(np.int8), **more}
+    extra = {"score": score, **more}
+    extra |= {name: np.asarray(extra[name], np.uint8) for name in extra if name.endswith("_offer")}
+    extra["action"] = (np.asarray(score) > 0) * extra.get("score_offer", np.uint8(1))
     extra = {name: (rank_keys if name in RANKINGS else np.asarray)(values) for name, values in extra.items()}
     weight = None if weight is None else np.asarray(weight, float)
     block = Block.unlabelled(np.asarray(arm), np.asarray(outcome, float), weight=weight, extra=extra)
     n_arms, binary = int(block.arm.max()) + 1, bool(np.isin(outcome, [0, 1]).all())
-    block.extra.update({} if segment is None else {"segment": segment.astype(np.uint8)})
-    segments = None if segment is None else _TwoSegments()
     with patch.object(score_bins, "EXACT_ROWS", 0 if n_blocks else np.inf):
-        counts = count(
-            as_rows(block, n_blocks), n_arms, (block.outcome.min(), block.outcome.max()), binary, segments
-        )
+        counts = count(as_rows(block, n_blocks), n_arms, (block.outcome.min(), block.outcome.max()), binary)
     return Measures(counts, [str(arm) for arm in range(n_arms)], 0.95)

@@ -25,7 +25,7 @@ from spark_uplift.cli.session import SetupError, stop_spark
 from spark_uplift.errors import InputError, cause_of
 from spark_uplift.tables.stores.documents import Document
 
-EXIT_CODES = {"ok": 0, "failed": 1, "bad_input": 2, "not_set_up": 3, "interrupted": 130}
+EXIT_CODES = {"ok": 0, "failed": 1, "bad_input": 2, "not_set_up": 3, "condition_met": 4, "interrupted": 130}
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -55,7 +55,7 @@ def main(argv: list[str] | None = None) -> int:
         if args.summary:
             _write_summary(args.summary, summary)
     except (OSError, InputError) as error:
-        if status == "ok":  # Or else the command's own error is the one sentence.
+        if "error" not in ending:  # Or else the command's own error is the one sentence.
             print(f"Error: The work is done, but its summary {str(error).rstrip('.')}.", file=sys.stderr)
             return EXIT_CODES["failed"]
     return EXIT_CODES[status]
@@ -76,7 +76,12 @@ def _run(command: str, words: list[str], args: Namespace) -> tuple[str, dict[str
             _begin_summary(command, args)
         stdout = sys.stderr if args.summary == "-" else sys.stdout
         with _interruptible(), _warnings_as_notes(args), redirect_stdout(stdout):
-            return "ok", {"result": load_command(command).run(args)}
+            result = load_command(command).run(args)
+        if condition := result.get(
+            "failed_condition"
+        ):  # The work is done, and a scheduler asked to be told this.
+            print(f"Failed: {condition}", file=sys.stderr)
+        return "condition_met" if condition else "ok", {"result": result}
     except (Exception, KeyboardInterrupt) as error:
         if args.verbose:
             print(without_secrets(traceback.format_exc(), args), file=sys.stderr)

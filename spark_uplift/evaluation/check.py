@@ -27,6 +27,7 @@ def check_experiment(
     weight_col: str | None = None,
     propensity_col: str | None = None,
     randomized: bool = False,
+    higher_is_better: bool = True,
     adjust: bool = True,
     interval: float = USUAL_LEVEL,
 ) -> ExperimentCheck:
@@ -47,6 +48,7 @@ def check_experiment(
         adjust_cols=adjust_cols,
         categorical_cols=categorical_cols,
         randomized=randomized,
+        higher_is_better=higher_is_better,
     )
     roles, level = Roles(**given), checked_setting("interval", interval)
     table = as_table(df, roles.column_roles)
@@ -97,4 +99,5 @@ def summarise(study: Study, measures: Measures, ids: Ids | None) -> ExperimentCh
         ids=ids,
         adjusted=study.adjustment is not None,
         notes=notes,
+        higher_is_better=roles.higher_is_better,
     )

@@ -131,18 +131,24 @@ def group_effects(sums: np.ndarray) -> dict[str, np.ndarray]:
     return {"effect": _effects(by_term, by_term.sum(axis=-1, keepdims=True))}
 
 
-def policy_values(sums: np.ndarray, reach: float = 1.0) -> dict[str, np.ndarray]:
-    """Treating the first of two bins, treating as many rows at random, and the difference. The bins hold the
-    share `reach` of the rows, and the rest gain nothing."""
+def calibration(sums: np.ndarray, predicted: np.ndarray) -> dict[str, np.ndarray]:
+    """The least-squares line through the bins' effects, against their mean predictions."""
+    shares, effect = (
+        ratio(sums[..., ALL], sums[..., ALL].sum(axis=-1, keepdims=True)),
+        group_effects(sums)["effect"],
+    )
+    mean = (shares * predicted).sum(axis=-1)
+    centred = predicted - mean[..., None]
+    slope = ratio((shares * centred * effect).sum(axis=-1), (shares * centred**2).sum(axis=-1))
+    return {"slope": slope, "offset": (shares * effect).sum(axis=-1) - slope * mean}
+
+
+def policy_values(sums: np.ndarray) -> dict[str, np.ndarray]:
+    """The gain from giving the first of two bins its offers, and the mean outcome then."""
     by_term = np.moveaxis(sums, -1, 0)
-    chosen, total = by_term[..., :1], by_term.sum(axis=-1, keepdims=True)
-    effects = np.concatenate([_effects(chosen, total), _effects(total, total)], axis=-1)
-    gain = reach * ratio(chosen[ALL], total[ALL]) * effects
-    return {
-        "gain": gain,
-        "response": ratio(total[CONTROL_SUM], total[CONTROL]) + gain,
-        "over_random": gain[..., 0] - gain[..., 1],
-    }
+    chosen, total = by_term[..., 0], by_term.sum(axis=-1)
+    gain = ratio(chosen[ALL], total[ALL]) * _effects(chosen, total)
+    return {"gain": gain, "response": ratio(total[CONTROL_SUM], total[CONTROL]) + gain}
 
 
 def arm_means(sums: np.ndarray) -> dict[str, np.ndarray]:
@@ -152,10 +158,11 @@ def arm_means(sums: np.ndarray) -> dict[str, np.ndarray]:
     return {"mean": mean, "effect": (mean - control) * (np.arange(mean.shape[-1]) > 0)}
 
 
-def blanket_responses(sums: np.ndarray, reach: np.ndarray) -> dict[str, np.ndarray]:
-    """The mean outcome if each arm goes to all the rows that could have had it, which are the share `reach`."""
+def mixtures(sums: np.ndarray, mixes: np.ndarray) -> dict[str, np.ndarray]:
+    """As `policy_values`, for policies that deal the arms at random in the shares `mixes[policy, arm]`."""
     arms = arm_means(sums)
-    return {"response": arms["mean"][..., :1] + reach * arms["effect"]}
+    gain = arms["effect"] @ mixes.T
+    return {"gain": gain, "response": arms["mean"][..., :1] + gain}
 
 
 def imbalance(sums: np.ndarray) -> dict[str, np.ndarray]:

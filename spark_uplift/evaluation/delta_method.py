@@ -9,7 +9,7 @@ taken over groups of ids where rows are not independent.
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -34,27 +34,40 @@ class Estimate(NamedTuple):
 
 
 @kernel
-def _add_products(cell: np.ndarray, left: np.ndarray, right: np.ndarray, out: np.ndarray) -> None:
+def _add_products(cell: np.ndarray, left: Any, right: Any, out: np.ndarray) -> None:
+    """The terms come as tuples, so that their loops are unrolled. With no `right`, only a triangle is summed."""
     for row in range(len(cell)):
+        own = out[cell[row]]
         for i in range(len(left)):
-            factor = left[i, row]
-            for j in range(len(right)):
-                out[cell[row], i, j] += factor * right[j, row]
+            factor = left[i][row]
+            if right is None:
+                for j in range(i + 1):
+                    own[i, j] += factor * left[j][row]
+            else:
+                for j in range(len(right)):
+                    own[i, j] += factor * right[j][row]
 
 
-def products(cell: np.ndarray, n_cells: int, left: np.ndarray, right: np.ndarray) -> np.ndarray:
-    """Sums by cell of the products of two (terms, rows) arrays: (cells, terms, terms)."""
-    out = np.zeros((n_cells, len(left), len(right)))
-    _add_products(cell.astype(np.uint32, copy=False), left, right, out)
-    return out
+def products(cell: np.ndarray, n_cells: int, left: np.ndarray, right: np.ndarray | None = None) -> np.ndarray:
+    """Sums by cell of the products of two (terms, rows) arrays, or of one with itself: (cells, terms, terms)."""
+    out = np.zeros((n_cells, len(left), len(left if right is None else right)))
+    sides = (None if side is None else tuple(np.ascontiguousarray(side)) for side in (left, right))
+    _add_products(cell.astype(np.uint32, copy=False), *sides, out)
+    return out + np.tril(out, -1).swapaxes(1, 2) if right is None else out
 
 
 def tally(cell: np.ndarray, n_cells: int, terms: np.ndarray, group: np.ndarray | None) -> Summary:
     """The sums of `terms` by cell, and what their variance needs."""
     if group is None:
-        return {"sums": sums_by(cell, n_cells, terms), "products": products(cell, n_cells, terms, terms)}
+        return {"sums": sums_by(cell, n_cells, terms), "products": products(cell, n_cells, terms)}
     by_group = sums_by(group, ID_GROUPS, terms, cell, n_cells)
     return {"sums": by_group.sum(axis=0), "by_group": by_group}
+
+
+def of_cells(tally: Summary, change: Callable[[np.ndarray], np.ndarray]) -> Summary:
+    """A tally with its cells picked or joined. `change` gets each part with the cells first."""
+    axes = {name: int(name == "by_group") for name in tally}
+    return {name: change(tally[name].swapaxes(0, axis)).swapaxes(0, axis) for name, axis in axes.items()}
 
 
 @dataclass(frozen=True)
@@ -65,6 +78,11 @@ class Figure:
     gradient: np.ndarray
     tally: Summary
     unseen: np.ndarray | float = 0.0  # Variance that the rows are too few to show.
+
+    def times(self, factor: np.ndarray | float) -> "Figure":
+        return Figure(
+            self.value * factor, self.gradient * factor, self.tally, self.unseen * np.square(factor)
+        )
 
     @cached_property
     def _leverages(self) -> np.ndarray:

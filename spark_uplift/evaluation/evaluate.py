@@ -2,23 +2,37 @@
 
 import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
+
+import pandas as pd
 
 from spark_uplift.errors import InputError
 from spark_uplift.evaluation.check import summarise
 from spark_uplift.evaluation.measures import Measures
-from spark_uplift.evaluation.offers import Offers, action_rule, true_effects
+from spark_uplift.evaluation.offers import Offers, action_rule, fold_rule, true_effects
+from spark_uplift.evaluation.policies import Policies
 from spark_uplift.evaluation.results import Evaluation
 from spark_uplift.evaluation.study import Study, given_roles
 from spark_uplift.evaluation.verdict import find_doubt, lost_facts_note
-from spark_uplift.policy.effects import Effects, ScoreColumns, column_names, measure_roles, model_facts
-from spark_uplift.policy.prices import Amount, AmountByArm, Prices
-from spark_uplift.settings import USUAL_LEVEL, Roles, checked_setting, column_roles
+from spark_uplift.experiment.arms import arm_name
+from spark_uplift.policy.effects import (
+    Effects,
+    ScoreColumns,
+    column_names,
+    direction,
+    measure_roles,
+    model_facts,
+    prefix_of,
+)
+from spark_uplift.policy.prices import Amount, AmountByArm, Prices, refuse_recorded_cost
+from spark_uplift.settings import USUAL_LEVEL, Roles, checked_setting, checked_value, column_roles
 from spark_uplift.tables.frames import as_table
 from spark_uplift.tables.table import Table
 
 TRAINING_ROWS = "These are the rows that the model was trained on, so every figure flatters it."
+_FIRST_FOLD = "The segments are those of the first fold alone: its outcomes shaped every other fold's scores."
 
 
 def evaluate(
@@ -39,11 +53,15 @@ def evaluate(
     cost: AmountByArm | None = None,
     conversion_cost: AmountByArm | None = None,
     action_col: str | None = None,
+    fold_col: str | None = None,
     randomized: bool | None = None,
+    higher_is_better: bool | None = None,
     adjust: bool = True,
     interval: float = USUAL_LEVEL,
+    currency: str = "",
+    labels: Mapping[Any, str] | None = None,
 ) -> Evaluation:
-    """Measure how well a score ranks the rows of an experiment by the effect of treating them.
+    """Say whether to target by a score, treat everyone or treat nobody, and measure how well the score ranks.
 
     Args:
         scored: Held-out rows of the experiment, with a score.
@@ -51,18 +69,22 @@ def evaluate(
             estimators. Each defaults to what the model behind the score used. Features serve to check balance
             and to describe segments.
         randomized: True makes a feature that predicts the arm an error.
-        score_col: Any column where higher means "treat first", or a dict of such by treatment.
+        higher_is_better: False for an outcome such as churn. A model's scores tell it by themselves.
+        score_col: The predicted change in the outcome, or a dict of such columns by treatment. Any column in the
+            same order serves for the ranking's metrics.
         compare_col: A rival score, to compare on the same rows.
         weight_col, propensity_col: Row weights; the known probability of the arm that the row received.
             These too default to the model's, if the frame has those columns.
-        value, cost, conversion_cost: As for `allocate`. Any of them adds profit to the result.
+        value, cost, conversion_cost: As for `allocate`. With any of them, all advice is by net gain.
         action_col: Actions to judge, such as `allocate`'s, in place of treating where a gain is predicted.
+        fold_col: The fold of each row, if the scores were made out of fold. `cross_predict`'s tell it.
         adjust: Correct for assignment that is not random, or withhold the verdict where that cannot be
             done. False takes the assignment on trust.
         interval: The level of every interval.
+        currency: Such as "$" or "EUR", for the text and the report.
+        labels: Your own words for them to use, by the name of a column or an arm. "rows" is what a row is.
     """
-    outputs = [score_col, compare_col, action_col]
-    column_names(outputs)
+    column_names([score_col, compare_col, action_col, fold_col])
     given = given_roles(
         treatment_col=treatment_col,
         outcome_col=outcome_col,
@@ -74,29 +96,67 @@ def evaluate(
         adjust_cols=adjust_cols,
         categorical_cols=categorical_cols,
         randomized=randomized,
+        higher_is_better=higher_is_better,
     )
     given = {name: checked_setting(name, role) for name, role in given.items()}
     level, prices = checked_setting("interval", interval), (value, cost, conversion_cost)
-    table = as_table(scored, column_roles(given) | measure_roles(score_col, compare_col, *prices))
+    currency, words = checked_value("currency", currency, str, (), None), _checked_labels(labels or {})
+    roles = column_roles(given) | measure_roles(score_col, compare_col, *prices)
+    table = as_table(scored, roles | ({action_col: "arm"} if action_col else {}))
+    if action_col and score_col == "uplift" and not table.has("uplift"):
+        score_col = action_col  # Rules give actions, and no score.
+    fold_col = fold_col or model_facts(table, score_col).get("fold_col")
+    outputs = [score_col, compare_col, action_col, fold_col]
     with table.progress("evaluate") as progress:
         study = Study(table, model_roles(table, given, score_col, adjust), level, progress, adjust)
-        arms = study.experiment.arms
-        priced = 1.0 if value is None else value, 0.0 if cost is None else cost, conversion_cost
-        offers = Offers(
-            study.experiment,
-            score := Effects.of(table, score_col, arms[1:]),
-            true_effects(table, study.experiment, score),
-            None if compare_col is None else Effects.of(table, compare_col, arms[1:]),
-            None if prices == (None, None, None) else Prices.of(table, arms, *priced),
-            None if action_col is None else action_rule(table, arms, action_col),
-        )
+        offers = _offers(study, score_col, compare_col, action_col, fold_col, prices)
         measures = study.measure(offers, describe=True)
         doubt = find_doubt(study, offers, measures, outputs) if adjust else None
-        result = _result(study, measures, doubt, score_col, compare_col)
+        result = _result(study, measures, doubt, score_col, compare_col, action_col)
         if adjust and not doubt and (note := lost_facts_note(study, outputs)):
             warnings.warn(note, stacklevel=2)
             result.notes.insert(0, note)
-        return result
+        return replace(result, currency=currency, experiment=replace(result.experiment, labels=words))
+
+
+def _checked_labels(labels: Any) -> dict[str, str]:
+    if not isinstance(labels, Mapping):
+        raise InputError(f"labels must be a dict, such as {{'rows': 'customers'}}, not {labels!r}.")
+    return {
+        arm_name(checked_value("A key of labels", name, object, (), None)): checked_value(
+            "A label", own, str, (), None
+        )
+        for name, own in labels.items()
+    }
+
+
+def _offers(
+    study: Study,
+    score_col: ScoreColumns,
+    compare_col: ScoreColumns | None,
+    action_col: str | None,
+    fold_col: str | None,
+    given_prices: tuple[Any, Any, Any],
+) -> Offers:
+    table, arms, higher_is_better = study.table, study.experiment.arms, study.roles.higher_is_better
+    score = None if score_col == action_col else Effects.of(table, score_col, arms[1:], higher_is_better)
+    prices, (value, cost, conversion_cost) = None, given_prices
+    if any(price is not None for price in given_prices):
+        value, cost = 1.0 if value is None else value, 0.0 if cost is None else cost
+        prices = Prices.of(table, arms, value, cost, conversion_cost, prefix_of(table, score_col))
+        refuse_recorded_cost(table, study.roles.treatment_col, arms, cost, conversion_cost)
+    return Offers(
+        study.experiment,
+        score,
+        score and true_effects(table, study.experiment, score),
+        None
+        if compare_col is None
+        else Effects.of(table, compare_col, arms[1:], direction(table, compare_col, higher_is_better)),
+        prices,
+        None if action_col is None else action_rule(table, arms, action_col),
+        None if fold_col is None else fold_rule(table, fold_col),
+        1 if higher_is_better else -1,
+    )
 
 
 def model_roles(table: Table, given: dict[str, Any], score_col: ScoreColumns, adjust: bool = True) -> Roles:
@@ -111,6 +171,17 @@ def model_roles(table: Table, given: dict[str, Any], score_col: ScoreColumns, ad
     if given.get("treatment_col", "").casefold() not in ("", facts.get("treatment_col", "").casefold()):
         known.pop("propensity_col", None)  # It describes another assignment.
     known |= given
+    known["higher_is_better"] = direction(table, score_col, given.get("higher_is_better"))
+    learned, judged = facts.get("outcome_col", ""), known.get("outcome_col", "")
+    if (
+        learned.casefold() != judged.casefold()
+        and facts.get("higher_is_better") is False
+        and "higher_is_better" not in given
+    ):
+        raise InputError(
+            f"The model learned {learned!r}, where lower is better. Set higher_is_better to false if the same "
+            f"holds for {judged!r}. If not, give score_col a column of predicted changes in that outcome."
+        )
     # The model may have learned another outcome, and the frame may have lost columns since.
     taken = {
         known.get(role, "").casefold()
@@ -146,6 +217,7 @@ def _result(
     doubt: str | None,
     score_col: ScoreColumns,
     compare_col: ScoreColumns | None,
+    action_col: str | None,
 ) -> Evaluation:
     counted = measures.counts.survey.names
     experiment = summarise(study, measures, None)
@@ -155,6 +227,8 @@ def _result(
         warnings.warn(f"{TRAINING_ROWS} Hold some out with train_test_split.", stacklevel=3)
     if len(study.experiment.arms) > 2 and "score_offer" not in counted:
         notes.append("The score does not tell the treatments apart, so they are pooled against the control.")
+    if study.segments and "fold" in counted:
+        notes.append(_FIRST_FOLD)
     if doubt is None and measures.is_too_small():
         doubt = "there are fewer than ten treated rows, control rows or ids that carry weight."
     elif doubt is None and measures.lacks_events():
@@ -162,21 +236,33 @@ def _result(
             f"{study.roles.outcome_col!r} varies in too few rows. At its overall rate, the treated or the control "
             "rows would have fewer than ten events. Use more rows, or a commoner outcome."
         )
+    policies = Policies(measures, has_blankets=not study.from_holdout)
+    recommendation, best, gain = policies.advice
     return Evaluation(
+        recommendation="undecided" if doubt or on_training_rows else recommendation,
+        best_blanket=study.experiment.arms[best],
+        gain_over_blanket=gain.value,
+        gain_interval=(gain.lower, gain.upper),
+        actions=policies.actions(),
         beats_random=doubt is None and measures.beats_random(),
         doubt=doubt,
         on_training_rows=on_training_rows,
+        from_holdout=study.from_holdout,
         experiment=experiment,
         score=", ".join(column_names([score_col])),
         rival=", ".join(column_names([compare_col])) or None,
+        action_col=action_col,
+        currency="",
         metrics=measures.metrics(),
         curve=measures.curve(),
         rival_curve=measures.curve("rival") if "rival" in counted else None,
         deciles=measures.deciles(),
-        policies=measures.policies(),
+        calibration=None if score_col == action_col else measures.calibration(),
+        importances=model_facts(study.table, score_col).get("importances", {}),
+        policies=policies.table(),
         segments=None if study.segments is None else measures.segments(study.segments.described),
-        profit=measures.profit() if "yield" in counted else None,
-        comparison=measures.comparison() if "rival" in counted else None,
+        profit=policies.profit() if "dearest" in counted else None,
+        comparison=pd.concat([measures.comparison(), policies.comparison()]) if "rival" in counted else None,
         true_error=measures.true_error() if "truth" in counted else None,
         qini_error_bound=measures.qini_error_bound(),
         notes=notes,

@@ -5,10 +5,11 @@ from typing import Any, Self
 
 from spark_uplift.errors import InputError
 from spark_uplift.evaluation.evaluate import model_roles
-from spark_uplift.evaluation.offers import Offers, true_effects
+from spark_uplift.evaluation.offers import Offers, fold_rule, true_effects
+from spark_uplift.evaluation.policies import Policies
 from spark_uplift.evaluation.results import whole_percent
 from spark_uplift.evaluation.study import Study, given_roles
-from spark_uplift.policy.effects import Effects, measure_roles
+from spark_uplift.policy.effects import Effects, measure_roles, model_facts
 from spark_uplift.settings import USUAL_LEVEL, Roles, parameter
 from spark_uplift.spark_ml import Evaluator, Stage, documented
 from spark_uplift.tables.frames import as_table
@@ -34,7 +35,8 @@ class EvaluatorSettings(Roles):
 class UpliftEvaluator(Evaluator, Stage):
     """One figure for a scored experiment, for CrossValidator and TrainValidationSplit.
 
-    A column that is not named is the one that the model behind the score used.
+    A column that is not named is the one that the model behind the score used. Where a lower outcome is
+    better, uplift_at_k and response change their sign, so that a larger figure is still the better one.
     """
 
     settings_class = EvaluatorSettings
@@ -57,15 +59,17 @@ class UpliftEvaluator(Evaluator, Stage):
         with table.progress("UpliftEvaluator") as progress:
             adjust = settings.adjust and (metric != "mse" or bool(settings.adjust_cols))
             study = Study(table, model_roles(table, given, score_col, adjust), USUAL_LEVEL, progress, adjust)
-            score = Effects.of(table, score_col, study.experiment.arms[1:])
+            score = Effects.of(table, score_col, study.experiment.arms[1:], study.roles.higher_is_better)
             truth = true_effects(table, study.experiment, score) if metric == "mse" else None
             if metric == "mse" and not truth:
                 raise InputError(
                     "The metric mse needs the true effects, in true_uplift or true_uplift_<arm>."
                 )
-            measures = study.measure(Offers(study.experiment, score, truth))
+            fold_col = model_facts(table, score_col).get("fold_col")
+            fold = fold_rule(table, fold_col) if fold_col else None
+            measures = study.measure(Offers(study.experiment, score, truth, fold=fold, sign=score.sign))
         if metric == "uplift_at_k":
-            return float(measures.curve().at[whole_percent(settings.k), "effect"])
+            return score.sign * float(measures.curve().at[whole_percent(settings.k), "effect"])
         if metric == "response":
-            return float(measures.policies().at["model", "response"])
+            return score.sign * float(Policies(measures).table().at["model", "response"])
         return measures.true_error()["mse"] if truth else float(measures.areas[metric].value)

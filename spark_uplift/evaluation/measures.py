@@ -1,7 +1,7 @@
 """From the counts of an evaluation to its tables, with intervals."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
@@ -17,6 +17,7 @@ from spark_uplift.evaluation.delta_method import (
     Figure,
     Statistics,
     figures,
+    of_cells,
     variance_of_difference,
 )
 from spark_uplift.evaluation.score_bins import nearest_firsts
@@ -25,17 +26,21 @@ from spark_uplift.tables.snapshot import Summary
 
 _ROUNDING = 1e-10  # A smaller area, relative to the outcome's spread, is rounding error.
 _FEWEST_ROWS = 2  # Of each side, for a group to have an effect with a variance.
-_FEWEST_FOR_VERDICT = 10
-_FEWEST_UNITS = 2.5  # Effective ids on each side of a finding.
+FEWEST_FOR_VERDICT = 10
+FEWEST_UNITS = 2.5  # Effective ids on each side of a finding.
 # The verdict may be wrong by half the level's error rate, so findings about parts of the rows get a third.
 _PARTS_TESTS = 3
 # A rate is given the variance of at least this many events, so that none in n rows reaches about 3 / n.
 _FEWEST_EVENTS = 2.5
-_SIDES, _EVENTS, _SCORE = slice(0, 2), slice(2, 4), 4  # The columns of a description of groups of rows.
+# Each of two folds is both a teacher and a pupil of the other, which can double a variance under the null.
+_OUT_OF_FOLD = 2
+SIDES, EVENTS = slice(0, 2), slice(2, 4)  # The columns of `Weighed.described`.
 
 
-def _joined(tally: Summary, firsts: np.ndarray) -> Summary:
-    return {name: np.add.reduceat(part, firsts, axis=int(name == "by_group")) for name, part in tally.items()}
+def _of_groups(groups: Summary, change: Callable[[np.ndarray], np.ndarray]) -> Summary:
+    return {"tally": of_cells(groups["tally"], change)} | {
+        name: change(groups[name]) for name in ("described", "predicted")
+    }
 
 
 def _firsts_with_both_sides(sides: np.ndarray, firsts: np.ndarray) -> np.ndarray:
@@ -60,11 +65,17 @@ class Measures:
         return Confidence(self.level, self.counts.survey.n_units, self.inflation)
 
     @property
+    def verdict_confidence(self) -> Confidence:
+        """For the claims that a score is better than doing without it."""
+        factor = _OUT_OF_FOLD if "fold" in self.counts.survey.names else 1
+        return replace(self.confidence, inflation=self.inflation * factor)
+
+    @property
     def total_weight(self) -> float:
         return float(self.counts.survey.weight.sum())
 
     def _ranked(self, name: str, statistics: Statistics) -> dict[str, Figure]:
-        return figures(statistics, self.counts.found[name]["coarse"], self.counts.found[name]["fine"])
+        return figures(statistics, self.counts.found[name]["tally"], self.counts.found[name]["fine"])
 
     def _areas(self, name: str) -> dict[str, Figure]:
         areas = self._ranked(name, partial(curves.areas, binary=self.counts.survey.binary))
@@ -83,10 +94,10 @@ class Measures:
 
     def is_too_small(self) -> bool:
         """Whether a normal interval has too little to stand on."""
-        sides, survey = self.counts.found["described"][:, _SIDES].sum(axis=0), self.counts.survey
+        sides, survey = self.counts.found["score"]["described"][:, SIDES].sum(axis=0), self.counts.survey
         effective = survey.effective_rows[0], survey.effective_rows[1:].sum()
-        few_ids = self._arm_effects("outcome").units()[:, 1:].max(axis=1).min() < _FEWEST_UNITS
-        return bool(few_ids or min(*sides, *effective, survey.n_units) < _FEWEST_FOR_VERDICT)
+        few_ids = self.arm_effects("outcome").units()[:, 1:].max(axis=1).min() < FEWEST_UNITS
+        return bool(few_ids or min(*sides, *effective, survey.n_units) < FEWEST_FOR_VERDICT)
 
     def _rarer(self, rows: np.ndarray, events: np.ndarray) -> np.ndarray:
         return np.minimum(events, rows - events) if self.counts.survey.binary else events
@@ -97,23 +108,26 @@ class Measures:
         A side that has next to none by chance shows no variance, and so would pass for a precise zero.
         """
         rate = ratio(self._rarer(rows.sum(axis=-1), events.sum(axis=-1)), rows.sum(axis=-1))
-        return rate * rows.min(axis=-1) >= _FEWEST_FOR_VERDICT
+        return rate * rows.min(axis=-1) >= FEWEST_FOR_VERDICT
 
-    def _unseen(self, rows: np.ndarray, events: np.ndarray) -> np.ndarray:
-        """What the variance of a difference in rates lacks where a side has next to no events."""
-        lacking = np.maximum(_FEWEST_EVENTS - self._rarer(rows, events), 0) * self.counts.survey.binary
-        return ratio(lacking, np.square(rows, dtype=float)).sum(axis=-1)
+    def unseen(self, rows: np.ndarray, events: np.ndarray, outcome: str) -> np.ndarray:
+        """What the variance of a difference in means lacks where a side has next to no events."""
+        lacking = np.maximum(_FEWEST_EVENTS - self._rarer(rows, events), 0)
+        return (
+            ratio(lacking, np.square(rows, dtype=float)).sum(axis=-1)
+            * self.counts.survey.event_squares[outcome]
+        )
 
     def _findings(self, effect: Figure, rows: np.ndarray, events: np.ndarray, n_tests: int) -> np.ndarray:
         margin = self.confidence.margin(effect, n_tests)
         rounding = 1e-15 * abs(self.counts.survey.centre)
         clear = (np.abs(effect.value) > margin + rounding) & self._comparable(rows, events)
-        clear &= effect.units().min(axis=0) >= _FEWEST_UNITS
+        clear &= effect.units().min(axis=0) >= FEWEST_UNITS
         return np.where(clear, np.where(effect.value > 0, "helped", "harmed"), "unclear")
 
     def lacks_events(self) -> bool:
-        whole = self.counts.found["described"].sum(axis=0)
-        return not self._comparable(whole[_SIDES], whole[_EVENTS])
+        whole = self.counts.found["score"]["described"].sum(axis=0)
+        return not self._comparable(whole[SIDES], whole[EVENTS])
 
     def beats_random(self) -> bool:
         if self.is_too_small() or self.lacks_events():
@@ -125,7 +139,7 @@ class Measures:
         ]
         sums = self.counts.found["score"]["fine"]
         size = np.abs(sums[:, 2::2]).sum() / self.total_weight + abs(self.counts.survey.centre) * 1e-5
-        above_zero = all(area.value > self.confidence.margin(area) for area in tested)
+        above_zero = all(area.value > self.verdict_confidence.margin(area) for area in tested)
         return bool(above_zero and self.areas["qini_area"].value > _ROUNDING * size)
 
     @cached_property
@@ -159,10 +173,10 @@ class Measures:
         counts = survey.effective_rows, survey.events * survey.effective_rows / survey.rows
         return [np.stack(np.broadcast_arrays(own, own[0]), axis=-1) for own in counts]
 
-    def _arm_effects(self, outcome: str) -> Figure:
+    def arm_effects(self, outcome: str) -> Figure:
         effect = figures(curves.arm_means, self.counts.found["arms", outcome])["effect"]
-        unseen = self._unseen(*self._beside_control()) * (np.arange(len(self.arms)) > 0)
-        return replace(effect, unseen=unseen * (outcome == "outcome") + self._lone_ids(effect, outcome))
+        unseen = self.unseen(*self._beside_control(), outcome) * (np.arange(len(self.arms)) > 0)
+        return replace(effect, unseen=unseen + self._lone_ids(effect, outcome))
 
     def _lone_ids(self, effect: Figure, outcome: str = "outcome") -> np.ndarray:
         """What the variance lacks where a side is one id, which shows no spread. Other ids tell how much."""
@@ -174,106 +188,96 @@ class Measures:
         lacking = np.maximum(2 - effect.units(), 0).sum(axis=0)
         return np.where(lacking > 1e-6, lacking * of_an_id, 0)
 
+    def arm_findings(self, effect: Figure, n_tests: int) -> np.ndarray:
+        return self._findings(effect, *self._beside_control(), n_tests)
+
     def arm_table(self) -> pd.DataFrame:
-        survey, effect = self.counts.survey, self._arm_effects("outcome")
-        rows, events = self._beside_control()
+        survey, effect = self.counts.survey, self.arm_effects("outcome")
         table = {
             "rows": survey.rows,
             "share": survey.rows / survey.rows.sum(),
             "events": survey.events,
-            "mean": curves.arm_means(effect.tally["sums"])["mean"] + survey.centre,
-            **self.confidence.columns("effect", effect),
-            "finding": ["control", *self._findings(effect, rows, events, len(self.arms) - 1)[1:].tolist()],
+            "mean": survey.sign * curves.arm_means(effect.tally["sums"])["mean"] + survey.centre,
+            **self.confidence.columns("effect", effect.times(survey.sign)),
+            "finding": ["control", *self.arm_findings(effect, len(self.arms) - 1)[1:].tolist()],
             "plain_effect": np.append(0, survey.plain_effects),
             "rows_compared": np.append(survey.rows.sum(), survey.compared_rows),
         }
         return pd.DataFrame(table, pd.Index(self.arms, name="arm"))
 
     def curve(self, name: str = "score") -> pd.DataFrame:
-        table = {"fraction": PERCENTS}
+        table, survey = {"fraction": PERCENTS}, self.counts.survey
         for statistic, figure in self._ranked(name, curves.curves).items():
-            table |= self.confidence.columns(
-                statistic, figure, self.counts.survey.centre * (statistic == "response")
-            )
+            figure = figure.times(survey.sign) if statistic in ("effect", "response") else figure
+            table |= self.confidence.columns(statistic, figure, survey.centre * (statistic == "response"))
         return pd.DataFrame(table)
 
-    def _groups(self, tally: Summary, described: np.ndarray) -> pd.DataFrame:
-        weight, rows, events = tally["sums"][:, ALL], described[:, _SIDES], described[:, _EVENTS]
-        effect = figures(curves.group_effects, tally)["effect"]
-        effect = replace(effect, unseen=self._unseen(rows, events) + self._lone_ids(effect))
+    def _group_effects(self, groups: Summary, outcome: str) -> tuple[Figure, np.ndarray]:
+        """Each group's benefit, and the finding on it."""
+        rows, events = groups["described"][:, SIDES], groups["described"][:, EVENTS]
+        effect = figures(curves.group_effects, groups["tally"])["effect"]
+        effect = replace(effect, unseen=self.unseen(rows, events, outcome) + self._lone_ids(effect, outcome))
+        n_groups = max(int(np.count_nonzero(groups["tally"]["sums"][:, ALL])), 1)
+        return effect, self._findings(effect, rows, events, _PARTS_TESTS * n_groups)
+
+    def _groups(self, groups: Summary) -> pd.DataFrame:
+        weight, sign = groups["tally"]["sums"][:, ALL], self.counts.survey.sign
+        effect, findings = self._group_effects(groups, "outcome")
         return pd.DataFrame(
             {
-                "share": weight / weight.sum(),
-                "treated_rows": rows[:, 0].astype(np.int64),
-                "control_rows": rows[:, 1].astype(np.int64),
-                "predicted": ratio(described[:, _SCORE], weight),
-                **self.confidence.columns("observed", effect),
-                "finding": self._findings(effect, rows, events, _PARTS_TESTS * int(np.count_nonzero(weight))),
+                "share": ratio(weight, weight.sum()),
+                "treated_rows": groups["described"][:, 0],
+                "control_rows": groups["described"][:, 1],
+                "predicted": sign * ratio(groups["predicted"], weight),
+                **self.confidence.columns("observed", effect.times(sign)),
+                "finding": findings,
             }
         )
 
+    @cached_property
+    def _deciles(self) -> Summary:
+        groups = self.counts.found["score"]
+        firsts = nearest_firsts(groups["tally"]["sums"][:, ALL], np.arange(1, 10) / 10)
+        firsts = _firsts_with_both_sides(groups["described"][:, SIDES], firsts)
+        return _of_groups(groups, lambda part: np.add.reduceat(part, firsts))
+
     def deciles(self) -> pd.DataFrame:
         """Tenths of the ranking. Ties stay whole, and a tenth that lacks a side joins its neighbour."""
-        tally, described = self.counts.found["score"]["coarse"], self.counts.found["described"]
-        firsts = nearest_firsts(tally["sums"][:, ALL], np.arange(1, 10) / 10)
-        firsts = _firsts_with_both_sides(described[:, _SIDES], firsts)
-        table = self._groups(_joined(tally, firsts), np.add.reduceat(described, firsts))
+        table = self._groups(self._deciles)
         table.insert(0, "end", table["share"].cumsum())
         table.insert(0, "start", table["end"].shift(fill_value=0.0))
         return table
 
+    def calibration(self) -> pd.DataFrame:
+        """The line through the deciles. One decile has no slope, and its offset is observed less predicted."""
+        tally, sign = self._deciles["tally"], self.counts.survey.sign
+        predicted = ratio(self._deciles["predicted"], tally["sums"][:, ALL])
+        line = figures(partial(curves.calibration, predicted=predicted), tally)
+        rows = np.array(
+            [self.confidence.estimate(own) for own in (line["slope"], line["offset"].times(sign))]
+        )
+        if np.ptp(predicted) <= _ROUNDING * np.abs(predicted).max():
+            rows[0], rows[1] = np.nan, rows[1] - sign * predicted[0]
+        return pd.DataFrame(rows, pd.Index(["slope", "offset"], name="term"), Estimate._fields)
+
     def segments(self, described: pd.DataFrame) -> pd.DataFrame:
-        """The observed effect in each described segment, the most promising first."""
-        table = self._groups(self.counts.found["segments"], self.counts.found["segments_described"])
+        """The observed effect in each described segment, and with prices its net gain. The most promising first."""
+        found = self.counts.found
+        groups = _of_groups(found["segments", "outcome"], lambda part: part[:-1])
+        table = self._groups(groups)
+        if ("segments", "money") in found:
+            groups = _of_groups(found["segments", "money"], lambda part: part[:-1])
+            net, findings = self._group_effects(groups, "money")
+            table = table.assign(
+                **self.confidence.columns("net_gain", net),
+                net_finding=[
+                    {"helped": "pays", "harmed": "loses"}.get(own, own) for own in findings.tolist()
+                ],
+            )
         lacking = table[["treated_rows", "control_rows"]].min(axis=1) < _FEWEST_ROWS
-        table.loc[lacking, ["observed", "observed_lower", "observed_upper"]] = np.nan
-        return described.join(table).sort_values("predicted", ascending=False, ignore_index=True)
-
-    def _policy_values(self, outcome: str) -> dict[str, Figure]:
-        tally = self.counts.found["policy", outcome]
-        return figures(
-            partial(curves.policy_values, reach=tally["sums"][:, ALL].sum() / self.total_weight), tally
-        )
-
-    def _policy_columns(self, outcome: str, name: str, scale: float) -> pd.DataFrame:
-        """One row for nobody, for everybody under each treatment, for the policy and for its random twin."""
-        everybody = self._arm_effects(outcome)
-        policy = self._policy_values(outcome)["gain"]
-        parts = [pd.DataFrame(self.confidence.columns(name, figure)) for figure in (everybody, policy)]
-        return pd.concat([parts[0].mul(self._reach(), axis=0), parts[1]], ignore_index=True) * scale
-
-    def _reach(self) -> np.ndarray:
-        """By arm, the share of the weight that "everybody" stands for: the rows that could have had it."""
-        survey = self.counts.survey
-        return np.append(
-            0,
-            survey.compared_weight / self.total_weight if survey.is_partial else np.ones(len(self.arms) - 1),
-        )
-
-    def policies(self) -> pd.DataFrame:
-        found, centre = self.counts.found, self.counts.survey.centre
-        responses = (
-            figures(partial(curves.blanket_responses, reach=self._reach()), found["arms", "outcome"])[
-                "response"
-            ],
-            self._policy_values("outcome")["response"],
-        )
-        parts = [pd.DataFrame(self.confidence.columns("response", figure, centre)) for figure in responses]
-        table = pd.concat(parts, ignore_index=True).join(self._policy_columns("outcome", "gain", 1.0))
-        if ("policy", "money") in found:
-            table = table.join(self._policy_columns("money", "profit", self.total_weight))
-        treated = found["policy", "outcome"]["sums"][0, ALL] / self.total_weight
-        table.insert(0, "treated", [*self._reach(), treated, treated])
-        names = ["nobody", *(f"everybody: {arm}" for arm in self.arms[1:]), "model", "random"]
-        return table.set_index(pd.Index(names, name="policy"))
-
-    def profit(self) -> pd.DataFrame:
-        """Profit on all these rows, spending down the ranking by net gain per unit of cost."""
-        gain = self._ranked("yield", curves.curves)["uplift"]
-        table = pd.DataFrame(self.confidence.columns("profit", gain)) * gain.tally["sums"][:, ALL].sum()
-        table.insert(0, "budget", curves.top_fractions(self.counts.found["yield"]["spend"], PERCENTS)[1])
-        table.insert(0, "fraction", PERCENTS)
-        return table
+        table.loc[lacking, table.filter(regex="^(observed|net_gain)").columns] = np.nan
+        promise = ratio(groups["predicted"], groups["tally"]["sums"][:, ALL])
+        return described.join(table).iloc[np.argsort(-promise, kind="stable")].reset_index(drop=True)
 
     def comparison(self) -> pd.DataFrame:
         """Each area of the score less the rival's. The interval is paired: both saw the same rows."""
@@ -288,4 +292,4 @@ class Measures:
 
     def true_error(self) -> dict[str, float]:
         bias, mse = (self.counts.found["error"] / self.total_weight).tolist()
-        return {"mse": mse, "rmse": math.sqrt(mse), "bias": bias}
+        return {"mse": mse, "rmse": math.sqrt(mse), "bias": self.counts.survey.sign * bias}

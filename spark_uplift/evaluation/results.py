@@ -1,14 +1,15 @@
 """What `check_experiment` and `evaluate` return: numbers and pandas frames that outlive the session."""
 
+import math
 import os
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import pandas as pd
 
 from spark_uplift.errors import InputError
 from spark_uplift.evaluation.delta_method import Estimate
-from spark_uplift.report import findings
+from spark_uplift.report import advice, findings
 from spark_uplift.settings import checked_number
 
 if TYPE_CHECKING:
@@ -27,13 +28,15 @@ class Ids(NamedTuple):
     in_several_arms: int
 
 
-def _plain(value: Any) -> Any:
+def plain(value: Any) -> Any:
     if isinstance(value, pd.DataFrame):
         table = value.reset_index(drop=value.index.name is None).astype(object)
         return table.where(table.notna(), None).to_dict("records")
     if isinstance(value, ExperimentCheck):
         return value.to_dict()
-    return value._asdict() if isinstance(value, Ids) else value
+    if isinstance(value, tuple):
+        return value._asdict() if isinstance(value, Ids) else list(map(plain, value))
+    return None if isinstance(value, float) and math.isnan(value) else value
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -48,6 +51,8 @@ class ExperimentCheck:
     ids: Ids | None
     adjusted: bool
     notes: list[str]
+    higher_is_better: bool = True
+    labels: dict[str, str] = field(default_factory=dict)
 
     @property
     def balanced(self) -> bool | None:
@@ -55,7 +60,7 @@ class ExperimentCheck:
         return None if self.balance is None else bool(self.balance["balanced"].all())
 
     def to_dict(self) -> dict[str, Any]:
-        return {"balanced": self.balanced} | {f.name: _plain(getattr(self, f.name)) for f in fields(self)}
+        return {"balanced": self.balanced} | {f.name: plain(getattr(self, f.name)) for f in fields(self)}
 
     def __repr__(self) -> str:
         return findings.experiment_text(self)
@@ -70,16 +75,26 @@ class ExperimentCheck:
 class Evaluation:
     """How a score did. docs/evaluation.md describes each table."""
 
+    recommendation: str  # target, treat_all, treat_none or undecided.
+    best_blanket: str
+    gain_over_blanket: float  # As the `profit` of `policies` with prices, and else as their `gain`.
+    gain_interval: tuple[float, float]
+    actions: dict[str, float]
     beats_random: bool
     doubt: str | None  # Why no verdict could be given.
     on_training_rows: bool
+    from_holdout: bool
     experiment: ExperimentCheck
     score: str
     rival: str | None
+    action_col: str | None
+    currency: str
     metrics: pd.DataFrame
     curve: pd.DataFrame
     rival_curve: pd.DataFrame | None
     deciles: pd.DataFrame
+    calibration: pd.DataFrame | None
+    importances: dict[str, float]
     policies: pd.DataFrame
     segments: pd.DataFrame | None
     profit: pd.DataFrame | None
@@ -90,7 +105,7 @@ class Evaluation:
 
     @property
     def verdict(self) -> str:
-        return findings.verdict(self)
+        return advice.verdict(self)
 
     @property
     def qini(self) -> float:
@@ -126,12 +141,17 @@ class Evaluation:
 
         return plot_evaluation(self, kind)
 
-    def to_html(self, path: str | os.PathLike[str] | None = None, title: str | None = None) -> str:
-        """The report, as one page that needs no other file. It is also written to `path`, if given."""
+    def to_html(
+        self, path: str | os.PathLike[str] | None = None, title: str | None = None, model: Any = None
+    ) -> str:
+        """The report, as one page that needs no other file. It is also written to `path`, if given.
+
+        A `model` that is one tree is drawn in it.
+        """
         from spark_uplift.report.html import report_html
         from spark_uplift.tables.stores.documents import Document
 
-        page = report_html(self, title)
+        page = report_html(self, title, model)
         if path is not None:
             Document(path, "report").write(page)
         return page
@@ -139,10 +159,10 @@ class Evaluation:
     def to_dict(self) -> dict[str, Any]:
         """Everything, in types that JSON can hold."""
         headline = {"verdict": self.verdict, "qini": self.qini}
-        return headline | {f.name: _plain(getattr(self, f.name)) for f in fields(self)}
+        return headline | {f.name: plain(getattr(self, f.name)) for f in fields(self)}
 
     def __repr__(self) -> str:
-        return findings.evaluation_text(self)
+        return advice.evaluation_text(self)
 
     def _repr_html_(self) -> str:
         from spark_uplift.report.html import evaluation_html

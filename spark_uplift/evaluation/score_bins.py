@@ -1,13 +1,13 @@
 """Cutting a ranking into bins that never split a tie and do not depend on the order of the rows."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
 
 from spark_uplift.bins.blocks import Block
 from spark_uplift.numerics.jit import kernel
-from spark_uplift.numerics.rank_keys import LAST_KEY
+from spark_uplift.numerics.rank_keys import LAST_KEY, rank_keys
 from spark_uplift.tables.snapshot import Snapshot, Summary
 
 EXACT_ROWS = 1_000_000  # Up to here, every distinct score is a point of the curve.
@@ -49,9 +49,42 @@ class Bins:
         return Bins(self.starts[firsts], np.add.reduceat(self.rows, firsts), self.pooled[firsts] | several)
 
 
-def census(block: Block, name: str, starts: np.ndarray = _FIRST_STARTS) -> Summary:
+@dataclass(frozen=True)
+class Keys:
+    """The rank keys that a block holds under these names, as one ranking."""
+
+    names: tuple[str, ...]
+    fold: int | None = None  # To take one fold's alone.
+    folds: tuple[Bins, ...] = ()  # To rank by the position among the keys of the row's own fold.
+
+    def of(self, block: Block, name: str) -> np.ndarray:
+        keys = block.extra[name]
+        if not self.folds:
+            return keys
+        positions = np.zeros(len(keys))
+        for fold, bins in enumerate(self.folds):
+            if len(bins.rows):
+                own, middles = block.extra["fold"] == fold, np.cumsum(bins.rows) - bins.rows / 2
+                positions[own] = (middles / bins.rows.sum())[bins.index(keys[own])]
+        return np.where(keys == LAST_KEY, keys, rank_keys(-positions))
+
+    def __call__(self, block: Block) -> np.ndarray:
+        """A copy of them all. LAST_KEY stands for none."""
+        own = slice(None) if self.fold is None else block.extra["fold"] == self.fold
+        keys = np.concatenate([self.of(block, name)[own] for name in self.names])
+        return keys[keys != LAST_KEY] if keys.max(initial=0) == LAST_KEY else keys
+
+    def within_folds(self, rows: Snapshot, n_folds: int) -> "Keys":
+        """A fold's model learned from the other folds, so its scores run high where the fold's own effect runs
+        low. Ranked across folds, even a model that has learned nothing would do worse than chance."""
+        return replace(
+            self, folds=tuple(fine_bins(rows, replace(self, fold=fold)) for fold in range(n_folds))
+        )
+
+
+def census(block: Block, keys_of: Keys, starts: np.ndarray = _FIRST_STARTS) -> Summary:
     """The rows and the extent of the keys in each bin."""
-    keys = np.sort(block.extra[name])
+    (keys := keys_of(block)).sort()
     begin = np.searchsorted(keys, starts)
     rows = np.diff(begin, append=len(keys))
     lowest, highest = np.full(len(starts), LAST_KEY, np.uint64), np.zeros(len(starts), np.uint64)
@@ -74,16 +107,17 @@ def _firsts_of_runs(rows: np.ndarray, limit: int) -> np.ndarray:
     return np.array(firsts)
 
 
-def fine_bins(rows: Snapshot, name: str, found: Summary) -> Bins:
+def fine_bins(rows: Snapshot, keys_of: Keys, found: Summary | None = None) -> Bins:
     """One bin for each distinct key of a small table. In a large one, crowded bins are cut until none is left.
 
-    `found` is the first census, which shares a pass with other work.
+    `found` is the first census, if it has shared a pass with other work.
     """
     if rows.n_rows <= EXACT_ROWS:
-        keys = rows.reduce(lambda block: [block.extra[name]], list.__add__, _STEP)
+        keys = rows.reduce(lambda block: [keys_of(block)], list.__add__, _STEP)
         starts, counts = np.unique(np.concatenate(keys), return_counts=True)
         return Bins(starts, counts, np.zeros(len(starts), bool))
-    limit = max(1, int(rows.n_rows * BIN_SHARE))
+    found = found or rows.summarise(partial(census, keys_of=keys_of), _STEP)
+    limit = max(1, int(found["rows"].sum() * BIN_SHARE))
     while True:
         counts, lowest, highest = (found[key][found["rows"] > 0] for key in ("rows", "lowest", "highest"))
         crowded = np.flatnonzero((counts > limit) & (lowest < highest))
@@ -93,7 +127,7 @@ def fine_bins(rows: Snapshot, name: str, found: Summary) -> Bins:
         parts = np.maximum(4 * counts[crowded] // limit, (1 << 15) // len(crowded))
         cuts = map(_even_cuts, lowest[crowded].tolist(), highest[crowded].tolist(), parts.tolist())
         found = rows.summarise(
-            partial(census, name=name, starts=np.sort(np.concatenate([lowest, *cuts]))), _STEP
+            partial(census, keys_of=keys_of, starts=np.sort(np.concatenate([lowest, *cuts]))), _STEP
         )
 
 

@@ -1,6 +1,7 @@
 """Saying in the columns' own words whom a score favours: a small regression tree of the score.
 
-The tree never sees an outcome, so the effects then observed in its leaves are honest.
+With prices it is a tree of the net gain. It never sees an outcome, so the effects then observed in its leaves
+are honest. Out of fold, the other folds' scores carry a fold's outcomes, so only the first fold is used.
 """
 
 from dataclasses import replace
@@ -13,6 +14,7 @@ import pandas as pd
 from spark_uplift.bins.blocks import Block
 from spark_uplift.bins.intake import Intake
 from spark_uplift.bins.layout import N_SHARD_KEYS
+from spark_uplift.evaluation.terms import ANY
 from spark_uplift.models.rules import node_rules
 from spark_uplift.numerics.rank_keys import scores_of
 from spark_uplift.trees.regression import regression_tree
@@ -28,20 +30,25 @@ _ROUNDING = 1e-9
 
 class Segments(NamedTuple):
     tree: Trees
-    described: pd.DataFrame  # Each leaf's `rule`, and the `treatment` that most of its rows are offered.
+    described: pd.DataFrame  # Each leaf's `rule`, the arm that most of its rows get, and their usual `offer`.
 
     def of_rows(self, block: Block) -> np.ndarray:
-        return self.tree.leaf_number[self.tree.leaves(block.bins)[0]]
+        """Rows that must not be counted get a number after the last segment's."""
+        segment = self.tree.leaf_number[self.tree.leaves(block.bins)[0]]
+        return np.where(block.extra.get("fold", 0) == 0, segment, len(self.described))
+
+
+def _sampled(block: Block, stop: int) -> Block:
+    block = block.in_shard_keys(0, stop)
+    return block.take(np.flatnonzero(block.extra["fold"] == 0)) if "fold" in block.extra else block
 
 
 def find_segments(source: Source, intake: Intake) -> Segments | None:
     """From rows that carry a `score`. None if it is flat."""
-    features, treatments = intake.binner.features, intake.facts.arms[1:]
+    features, arms = intake.binner.features, intake.facts.arms
     stop = -(-N_SHARD_KEYS * min(_SAMPLE_ROWS, _SAMPLE_VALUES // len(features)) // source.census.n_rows)
-    rows = source.collect(
-        partial(Block.in_shard_keys, first=0, stop=stop), "describing the score"
-    ).in_canonical_order()
-    score, n_rows = scores_of(rows.extra["score"]), len(rows)
+    rows = source.collect(partial(_sampled, stop=stop), "describing the score").in_canonical_order()
+    score, n_rows = rows.extra.get("net", scores_of(rows.extra["score"])), len(rows)
     if not n_rows or np.ptp(score) <= _ROUNDING * np.abs(score).max():
         return None
     score = (score - score.mean()) / np.ptp(score)
@@ -55,10 +62,11 @@ def find_segments(source: Source, intake: Intake) -> Segments | None:
         tree.leaves(rows.bins)[0],
         node_rules(tree, features),
     )
-    offered = [treatments[0] if len(treatments) == 1 else "any"] * len(leaves)
-    if "score_offer" in rows.extra:
-        offered = [
-            treatments[np.bincount(rows.extra["score_offer"][reached == leaf]).argmax() - 1]
-            for leaf in leaves
-        ]
-    return Segments(tree, pd.DataFrame({"rule": [worded[leaf][1] for leaf in leaves], "treatment": offered}))
+
+    def commonest(given: np.ndarray | int) -> list[str]:
+        found = [np.bincount(np.broadcast_to(given, n_rows)[reached == leaf]).argmax() for leaf in leaves]
+        return ["any" if arm == ANY else arms[arm] for arm in found]
+
+    offers = rows.extra.get("offer", rows.extra.get("score_offer", 1 if len(arms) == 2 else ANY))
+    described = {"treatment": commonest(rows.extra["action"]), "offer": commonest(offers)}
+    return Segments(tree, pd.DataFrame({"rule": [worded[leaf][1] for leaf in leaves], **described}))

@@ -65,6 +65,7 @@ class Study:
     def __init__(
         self, table: Table, roles: Roles, level: float, progress: Progress, adjust: bool = True
     ) -> None:
+        self.from_holdout = False
         require_adjusting(roles, adjust)
         self.table, self.roles, self.level, self.progress = table, roles, level, progress
         self._adjusts = adjust and not roles.propensity_col
@@ -113,6 +114,7 @@ class Study:
             (experiment.lowest, experiment.highest),
             experiment.binary,
             self.segments,
+            1 if self.roles.higher_is_better else -1,
         )
         return Measures(counts, experiment.arms, self.level, 1 / (1 - hidden))
 

@@ -9,12 +9,14 @@ from spark_uplift.errors import InputError, listing
 from spark_uplift.evaluation.balance import CLEAR, follows_treatment
 from spark_uplift.evaluation.measures import Measures
 from spark_uplift.evaluation.offers import Offers
+from spark_uplift.evaluation.policies import Policies
 from spark_uplift.evaluation.study import Study
-from spark_uplift.policy.effects import MODEL_OUTPUT, ScoreColumns, column_names, model_facts, uses_arm_uplift
+from spark_uplift.policy.effects import ScoreColumns, column_names, model_facts, model_output, uses_arm_uplift
 from spark_uplift.tables.expressions import Plain
 from spark_uplift.tables.table import SCALAR_KINDS
 
 _MOST_UNNAMED = 200
+_ALLOCATED = ("action", "net_gain", "planned_action", "held_out", "action_probability")
 _MOST_CHARACTERS = 100  # Of an unnamed column's values, which may be whole documents.
 _TOLERABLE_GAP = 0.03  # Between the arms' shares of a part of the ranking, after adjustment.
 _NAME_THE_CAUSES = "Give feature_cols (the columns known before the treatment) or propensity_col."
@@ -38,7 +40,7 @@ def find_doubt(
     if lost := [
         name
         for name in model_facts(study.table, outputs[0] or "").get("adjust_cols", ())
-        if not study.table.has(name)
+        if not (study.table.has(name) or study.from_holdout)
     ]:
         return f"the model was adjusted for {listing(lost)}, which these rows lack. Keep that in the table."
     if study.adjustment:
@@ -52,9 +54,16 @@ def find_doubt(
         )
     if not score_is_balanced:
         return f"the score predicts the arm, so assignment was not random. {_NAME_THE_CAUSES}"
-    if not roles.feature_cols and measures.beats_random():
-        return _doubt_from_unnamed(study, offers, outputs)
+    if not roles.feature_cols and (claims := _claims(measures)):
+        return _doubt_from_unnamed(study, offers, outputs, claims)
     return None
+
+
+def _claims(measures: Measures) -> set[str]:
+    """What would be said with confidence."""
+    return {Policies(measures).advice.recommendation, *["beats_random"] * measures.beats_random()} - {
+        "undecided"
+    }
 
 
 def _features_explain(study: Study, score_col: ScoreColumns) -> bool:
@@ -66,7 +75,7 @@ def _features_explain(study: Study, score_col: ScoreColumns) -> bool:
 def _unnamed_columns(study: Study, outputs: Sequence[ScoreColumns | None]) -> list[str]:
     roles, folded = study.roles, [name.casefold() for name in study.table.names]
     named = column_names([*outputs, roles.treatment_col, roles.outcome_col, roles.id_col, roles.weight_col])
-    taken = {*map(str.casefold, named), *MODEL_OUTPUT}
+    taken = {*map(str.casefold, named), *model_output(study.table), *_ALLOCATED}
     return [
         exact
         for exact, name in zip(study.table.names, folded, strict=True)
@@ -113,7 +122,9 @@ def lost_facts_note(study: Study, outputs: Sequence[ScoreColumns | None]) -> str
     return None
 
 
-def _doubt_from_unnamed(study: Study, offers: Offers, outputs: Sequence[ScoreColumns | None]) -> str | None:
+def _doubt_from_unnamed(
+    study: Study, offers: Offers, outputs: Sequence[ScoreColumns | None], claims: set[str]
+) -> str | None:
     """Look for confounding in columns whose role is unknown.
 
     A column that differs between the arms may be a cause of the assignment or a result of it, so the
@@ -123,11 +134,11 @@ def _doubt_from_unnamed(study: Study, offers: Offers, outputs: Sequence[ScoreCol
     if not uneven:
         return None
     try:
-        if trial.measure(offers).beats_random():
+        if claims <= _claims(trial.measure(offers)):
             return None
     except InputError:  # The columns determine the arm, so nothing can be ruled out.
         pass
     return (
         f"the arms differ in {listing(uneven, 5)}, and that could explain the "
-        f"score's lead. {_NAME_THE_CAUSES} If the treatment caused those differences, set adjust to false."
+        f"result. {_NAME_THE_CAUSES} If the treatment caused those differences, set adjust to false."
     )

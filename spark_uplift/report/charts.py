@@ -6,13 +6,26 @@ from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.ticker import PercentFormatter, StrMethodFormatter
+from matplotlib.ticker import FuncFormatter, MaxNLocator, PercentFormatter
 
 from spark_uplift.errors import InputError, suggestion
-from spark_uplift.report.findings import effect_unit, standing
-from spark_uplift.report.style import HARMED, HELPED, INK, MODEL, MUTED, RIVAL, Picture, literal, new_axes
+from spark_uplift.report.findings import Units, effect_unit, is_withheld, label
+from spark_uplift.report.style import (
+    HARMED,
+    HELPED,
+    INK,
+    MODEL,
+    MUTED,
+    RIVAL,
+    WIDE,
+    Picture,
+    literal,
+    new_axes,
+)
 
-_SHARE_TREATED = "Share of rows treated, highest scores first"
+
+def _share_treated(check: Any) -> str:
+    return f"Share of {label(check, 'rows')} treated, the model's favourites first"
 
 
 def _band(axes: Axes, x: Any, table: Any, name: str, scale: float, level: float) -> None:
@@ -28,16 +41,21 @@ def _chord(axes: Axes, x: Any, y: Any) -> None:
 
 
 def _legend(axes: Axes) -> None:
-    axes.legend(frameon=False, fontsize=9, labelcolor=INK, ncols=4, loc="lower left", bbox_to_anchor=(0, 1))
+    n_columns = 4 if axes.figure.bbox_inches.width >= WIDE else 2
+    axes.legend(
+        frameon=False, fontsize=9, labelcolor=INK, ncols=n_columns, loc="lower left", bbox_to_anchor=(0, 1)
+    )
 
 
-def _curve(result: Any, name: str, title: str) -> Picture:
+def _curve(result: Any, width: float, name: str, title: str) -> Picture:
     check, curve = result.experiment, result.curve
+    outcome = label(check, check.outcome)
     if name == "response":
-        scale, label = (100, f"Mean {check.outcome}, %") if check.binary else (1, f"Mean {check.outcome}")
+        scale, y_label = (100, f"Mean {outcome}, %") if check.binary else (1, f"Mean {outcome}")
     else:
-        scale, label = 1000, f"Extra {check.outcome} per 1,000 rows"
-    figure, axes = new_axes(title, _SHARE_TREATED, label)
+        way = "Extra" if check.higher_is_better else "Fall in"
+        scale, y_label = 1000, f"{way} {outcome} per 1,000 {label(check, 'rows')}"
+    figure, axes = new_axes(title, _share_treated(check), y_label, width)
     _band(axes, curve["fraction"], curve, name, scale, check.level)
     _chord(axes, curve["fraction"], curve[name] * scale)
     if result.rival_curve is not None:
@@ -49,13 +67,14 @@ def _curve(result: Any, name: str, title: str) -> Picture:
     return figure
 
 
-def _deciles(result: Any) -> Picture:
+def _deciles(result: Any, width: float) -> Picture:
     check, table = result.experiment, result.deciles
     scale = 100 if check.binary else 1
     figure, axes = new_axes(
         "Predicted and observed effect, by decile",
-        "Rows, highest scores first",
+        f"Share of {label(check, 'rows')}, the model's favourites first",
         f"Effect on {effect_unit(check)}",
+        width,
     )
     middles, observed = (table["start"] + table["end"]) / 2, table["observed"] * scale
     axes.bar(
@@ -75,13 +94,13 @@ def _deciles(result: Any) -> Picture:
     return figure
 
 
-def _segments(result: Any) -> Picture:
+def _segments(result: Any, width: float) -> Picture:
     check, table = result.experiment, result.segments
     if table is None:
         raise InputError("There are no segments: the score is flat, or evaluate was given no feature_cols.")
-    scale, label = 100 if check.binary else 1, f"Observed effect on {effect_unit(check)}"
-    figure, axes = new_axes("Who responds", label, "", height=1.3 + 0.5 * len(table))
-    colours = {} if standing(result) == "doubt" else {"helped": HELPED, "harmed": HARMED}
+    scale, x_label = 100 if check.binary else 1, f"Observed effect on {effect_unit(check)}"
+    figure, axes = new_axes("Who responds", x_label, "", width, height=1.3 + 0.5 * len(table))
+    colours = {} if is_withheld(result) else {"helped": HELPED, "harmed": HARMED}
     for y, row in enumerate(table.itertuples()):
         margin = (row.observed_upper - row.observed) * scale
         axes.errorbar(row.observed * scale, y, xerr=margin, fmt="o", color=colours.get(row.finding, MUTED))
@@ -92,21 +111,26 @@ def _segments(result: Any) -> Picture:
     return figure
 
 
-def _profit(result: Any) -> Picture:
+def _profit(result: Any, width: float) -> Picture:
     table = result.profit
     if table is None:
         raise InputError("There is no profit to draw. Give evaluate a value and a cost.")
-    free = table["budget"].iloc[-1] == 0
-    x_label = _SHARE_TREATED if free else "Budget, spent where the model expects the best return first"
+    free, level = table["budget"].iloc[-1] == 0, result.experiment.level
+    x_label = "Share treated" if free else "Budget, spent where the model expects the best return first"
     title = f"Profit against {'share treated' if free else 'budget'}"
-    figure, axes = new_axes(title, x_label, "Profit over treating nobody")
+    figure, axes = new_axes(title, x_label, "Profit over treating nobody", width)
     x = table["fraction" if free else "budget"]
-    _band(axes, x, table, "profit", 1, result.experiment.level)
-    _chord(axes, x, table["profit"])
+    _band(axes, x, table, "profit", 1, level)
+    if not result.from_holdout and (best := result.policies["profit"].iloc[:-2].max()) > 0:
+        axes.axhline(best, color=MUTED, linestyle="--", linewidth=1.2, label="Best blanket policy")
     axes.axhline(0, color=MUTED, linewidth=0.8)
-    axes.xaxis.set_major_formatter(PercentFormatter(1) if free else StrMethodFormatter("{x:,.10g}"))
-    axes.yaxis.set_major_formatter(StrMethodFormatter("{x:,.10g}"))
-    axes.set_xlim(0, x.iloc[-1])
+    axes.set_xlim(0, x.iloc[-1] or 1)
+    axes.xaxis.set_major_locator(MaxNLocator(round(0.8 * width), steps=[1, 2, 5, 10]))
+    for axis in (axes.xaxis, axes.yaxis):
+        units = Units.of(10 * axis.get_view_interval(), currency=result.currency)
+        axis.set_major_formatter(FuncFormatter(lambda value, _, units=units: literal(units.number(value))))
+    if free:
+        axes.xaxis.set_major_formatter(PercentFormatter(1))
     _legend(axes)
     return figure
 
@@ -125,7 +149,7 @@ _CHARTS = {
 }
 
 
-def plot_evaluation(result: Any, kind: str) -> Picture:
+def plot_evaluation(result: Any, kind: str, width: float = WIDE) -> Picture:
     if kind not in _CHARTS:
         raise InputError(f"There is no picture {kind!r}. {suggestion(kind, _CHARTS)}")
-    return _CHARTS[kind](result)  # type: ignore[operator, no-any-return]
+    return _CHARTS[kind](result, width)  # type: ignore[operator, no-any-return]

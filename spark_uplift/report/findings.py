@@ -30,17 +30,21 @@ class Units:
 
     size: float
     percent: bool = False
+    currency: str = ""  # A sign goes before the digits, and a code after them.
 
     @classmethod
-    def of(cls, values: Iterable[float], percent: bool = False) -> "Units":
-        return cls(max((abs(value) for value in values if math.isfinite(value)), default=0) or 1, percent)
+    def of(cls, values: Iterable[float], percent: bool = False, currency: str = "") -> "Units":
+        size = max((abs(value) for value in values if math.isfinite(value)), default=0)
+        return cls(size or 1, percent, currency)
 
     def number(self, value: float, sign: str = "") -> str:
         scale = 100 if self.percent else 1
         decimals = max(0, 2 - math.floor(math.log10(self.size * scale)))
-        if decimals > 8 or self.size > 1e15:
-            return f"{value * scale:{sign}.2e}"
-        return f"{value * scale:{sign}z,.{decimals}f}".replace("-", "\N{MINUS SIGN}")
+        decimals = 2 if self.currency and decimals == 1 else decimals
+        style = f"{sign}.2e" if decimals > 8 or self.size > 1e15 else f"{sign}z,.{decimals}f"
+        digits = (text := format(value * scale, style)).lstrip("+-")
+        amount = f"{digits} {self.currency}" if self.currency.isalpha() else self.currency + digits
+        return text.removesuffix(digits).replace("-", "\N{MINUS SIGN}") + amount
 
     def level(self, value: float) -> str:
         return self.number(value) + "%" * self.percent
@@ -56,59 +60,72 @@ class Units:
         return f"{self.number(value, '+')} ({self.number(lower, '+')} to {self.number(upper, '+')})"
 
 
-def _spans(table: Any, name: str, percent: bool) -> list[str]:
+def _spans(table: Any, name: str, percent: bool, currency: str = "") -> list[str]:
     columns = table[[name, f"{name}_lower", f"{name}_upper"]].to_numpy()
-    units = Units.of(columns.ravel(), percent)
+    units = Units.of(columns.ravel(), percent, currency)
     return [units.span(*row) for row in columns]
 
 
+def label(check: Any, name: str) -> str:
+    """The user's words for a column, an arm or "rows"."""
+    return check.labels.get(name, name)
+
+
+def percent(share: float) -> str:
+    """Never 0% or 100% for some of the rows."""
+    return (
+        f"{share:.0%}" if not 0.49 < abs(share - 0.5) < 0.5 - 1e-9 else f"{min(max(share, 0.001), 0.999):.1%}"
+    )
+
+
 def effect_unit(check: Any) -> str:
-    return f"{check.outcome}, percentage points" if check.binary else f"{check.outcome} per row"
+    return label(check, check.outcome) + (", percentage points" if check.binary else " per row")
 
 
 def _heading(words: str, check: Any) -> str:
     return f"{words}{', points' * check.binary} ({check.level * 100:g}% interval)"
 
 
-def _picks_treatments_well(result: Any) -> bool:
-    """Whether giving each row the model's treatment clearly beats every single treatment for all."""
-    singly = result.experiment.arms["effect_upper"].iloc[1:]
-    return len(singly) > 1 and bool(result.curve["uplift_lower"].iloc[-1] > singly.max())
+def is_withheld(result: Any) -> bool:
+    return bool(result.doubt or result.on_training_rows)
 
 
-def standing(result: Any) -> str:
-    """`doubt`, `found` or `nothing`."""
-    found = result.beats_random or _picks_treatments_well(result)
-    if result.doubt or (result.on_training_rows and found):
-        return "doubt"
-    return "found" if found else "nothing"
-
-
-def verdict(result: Any) -> str:
-    if result.doubt:
-        return f"No verdict can be given: {result.doubt}"
-    if standing(result) == "doubt":
-        return "The model looks good on its own training rows, which proves nothing about new ones."
+def ranking_sentence(result: Any) -> str | None:
+    check = result.experiment
+    if is_withheld(result) or result.calibration is None:
+        return None
     if result.beats_random:
         top, everyone = result.curve["effect"].iloc[[TOP, 100]]
-        units = Units.of([top, everyone], result.experiment.binary)
+        units = Units.of([top, everyone], check.binary)
         return (
             f"The model beats random targeting: treating its top {TOP}% changes their "
-            f"{result.experiment.outcome} by {units.change(top)}, against {units.change(everyone)} for rows "
-            "picked at random."
-        )
-    if standing(result) == "found":
-        return (
-            "The model's choice of treatment for each row beats any one treatment for all, though its order "
-            "of the rows does not beat random targeting."
+            f"{label(check, check.outcome)} by {units.change(top)}, against {units.change(everyone)} for "
+            f"{label(check, 'rows')} picked at random."
         )
     if len(result.deciles) == 1 and result.qini_interval == (0, 0):
-        return (
-            "Nothing was found: the model gives every row the same score, so it cannot beat random targeting."
-        )
+        return "The model gives every row the same score, so it cannot beat random targeting."
     if result.qini_interval[1] < 0:
-        return "Nothing was found to act on: the model ranks the rows worse than random targeting does."
-    return "Nothing was found: there is no evidence that the model beats random targeting."
+        return "The model ranks the rows worse than random targeting does."
+    return "The model's order of the rows is not clearly better than a random one."
+
+
+def calibration_sentence(result: Any) -> str | None:
+    if result.calibration is None or math.isnan((slope := result.calibration.loc["slope"])["lower"]):
+        return None
+    if slope["lower"] <= 0:
+        finding = "These rows do not show that larger predictions mean larger effects"
+    elif slope["upper"] < 1 or slope["lower"] > 1:
+        finding = (
+            f"The predicted effects vary {'more' if slope['upper'] < 1 else 'less'} than the observed ones"
+        )
+    else:
+        finding = "The predicted effects vary about as much as the observed ones"
+    offset = result.calibration.loc["offset"]
+    return (
+        f"{finding}: observed on predicted has the slope {Units.of(slope).span(*slope)} and the offset"
+        f"{', in points,' * result.experiment.binary} {Units.of(offset, result.experiment.binary).span(*offset)}, "
+        "where 1 and 0 are ideal."
+    )
 
 
 def average_effects(check: Any) -> str:
@@ -116,23 +133,10 @@ def average_effects(check: Any) -> str:
     units = Units.of(treatments["effect"], check.binary)
     clear = treatments[treatments["finding"] != "unclear"]
     if clear.empty:
-        return f"No treatment has a clear average effect on {check.outcome}."
-    parts = [f"{units.change(effect)} under “{arm}”" for arm, effect in clear["effect"].items()]
+        return f"No treatment has a clear average effect on {label(check, check.outcome)}."
+    parts = [f"{units.change(effect)} under “{label(check, arm)}”" for arm, effect in clear["effect"].items()]
     more = ", among others" if len(parts) > 4 else ""
-    return f"On average, {check.outcome} changes by {' and '.join(parts[:4])}{more}."
-
-
-def profit_sentence(result: Any) -> str | None:
-    if "profit" not in result.policies:
-        return None
-    model = result.policies.loc["model"]
-    if model["treated"] == 0:
-        return "The model expects no treatment to pay for itself, so it treats nobody."
-    profit, n_rows = model[["profit", "profit_lower", "profit_upper"]], result.experiment.arms["rows"].sum()
-    return (
-        f"Following the model treats {model['treated']:.0%} of these {n_rows:,} rows, and changes profit by "
-        f"{Units.of(profit).span(*profit)} against treating nobody."
-    )
+    return f"On average, {label(check, check.outcome)} changes by {' and '.join(parts[:4])}{more}."
 
 
 def comparison_sentence(result: Any) -> str | None:
@@ -147,10 +151,11 @@ def comparison_sentence(result: Any) -> str | None:
 
 
 def harm_sentence(result: Any) -> str:
-    harmed = result.segments[result.segments["finding"] == "harmed"]
+    table, rows = result.segments, label(result.experiment, "rows")
+    harmed = table[table["finding"] == "harmed"]
     if harmed.empty:
         return "No segment is clearly harmed."
-    return f"Treatment clearly harms {harmed['share'].sum():.0%} of the rows: {'; '.join(harmed['rule'])}."
+    return f"Treatment clearly harms {harmed['share'].sum():.0%} of the {rows}: {'; '.join(harmed['rule'])}."
 
 
 def balance_sentence(check: Any) -> str:
@@ -172,10 +177,23 @@ def ids_sentence(check: Any) -> str | None:
 
 def arms_table(check: Any) -> Table:
     arms, units = check.arms, Units.of(check.arms["mean"], check.binary)
-    header = ["Arm", "Rows", "Share", "Events" if check.binary else "Not zero", f"Mean {check.outcome}"]
+    header = [
+        "Arm",
+        "Rows",
+        "Share",
+        "Events" if check.binary else "Not zero",
+        f"Mean {label(check, check.outcome)}",
+    ]
     effects = ["control", *_spans(arms.iloc[1:], "effect", check.binary)]
     rows = [
-        [arm.Index, f"{arm.rows:,}", f"{arm.share:.1%}", f"{arm.events:,}", units.level(arm.mean), effect]
+        [
+            label(check, arm.Index),
+            f"{arm.rows:,}",
+            f"{arm.share:.1%}",
+            f"{arm.events:,}",
+            units.level(arm.mean),
+            effect,
+        ]
         for arm, effect in zip(arms.itertuples(), effects, strict=True)
     ]
     return Table([*header, _heading("Effect", check)], rows)
@@ -185,7 +203,12 @@ def balance_table(check: Any) -> Table | None:
     if check.balance is None:
         return None
     rows = [
-        [row.Index, f"{row.difference:.3f}", f"{row.p_value:.2g}", "alike" if row.balanced else "differs"]
+        [
+            label(check, row.Index),
+            f"{row.difference:.3f}",
+            f"{row.p_value:.2g}",
+            "alike" if row.balanced else "differs",
+        ]
         for row in check.balance.head(_MOST_FEATURES).itertuples()
     ]
     return Table(["Least balanced features", "Standardised difference", "p-value", "Arms"], rows)
@@ -193,13 +216,19 @@ def balance_table(check: Any) -> Table | None:
 
 def metrics_table(result: Any) -> Table:
     header, rows = ["Metric", f"{result.score} ({result.experiment.level * 100:g}% interval)"], []
-    for name, label in _METRIC_NAMES.items():
+    for name, words in _METRIC_NAMES.items():
         estimate = result.metrics.loc[name]
         units = Units.of([*estimate, *([] if result.comparison is None else result.comparison.loc[name])])
-        rows.append([label, units.span(*estimate)])
+        rows.append([words, units.span(*estimate)])
         if result.comparison is not None:
             compared = result.comparison.loc[name]
             rows[-1] += [units.number(compared["rival"], "+"), units.span(*compared.iloc[2:])]
+    if result.comparison is not None:
+        name = "profit" if "profit" in result.comparison.index else "gain"
+        compared, currency = result.comparison.loc[name], result.currency * (name == "profit")
+        units = Units.of(compared, currency=currency)
+        ends = [units.number(value, "+") for value in compared.iloc[:2]]
+        rows.append([f"{name.title()} from following it", *ends, units.span(*compared.iloc[2:])])
     return Table(header + ([] if result.comparison is None else [result.rival, "Difference"]), rows)
 
 
@@ -207,19 +236,29 @@ def policies_table(result: Any) -> Table:
     table, check = result.policies, result.experiment
     treatments = check.arms.index[1:]
     everybody = (
-        [f"Give everybody “{arm}”" for arm in treatments] if len(treatments) > 1 else ["Treat everybody"]
+        [f"Give everybody “{label(check, arm)}”" for arm in treatments]
+        if len(treatments) > 1
+        else ["Treat everybody"]
     )
-    at_random = "Treat as many at random" + ", each with the model's treatment" * (len(treatments) > 1)
+    at_random = "Treat as many at random" + ", with the same mix" * (len(treatments) > 1)
     columns = {
-        "Policy": ["Treat nobody", *everybody, "Follow the model", at_random],
-        "Treated": [f"{share:.0%}" for share in table["treated"]],
-        f"Mean {check.outcome}": list(
+        "Policy": [
+            "Treat nobody",
+            *everybody,
+            f"Follow “{result.action_col}”" if result.action_col else "Follow the model",
+            at_random,
+        ],
+        "Treated": list(map(percent, table["treated"])),
+        f"Mean {label(check, check.outcome)}": list(
             map(Units.of(table["response"], check.binary).level, table["response"])
         ),
-        _heading("Gain", check): ["", *_spans(table.iloc[1:], "gain", check.binary)],
+        _heading("Gain" if check.higher_is_better else "Reduction", check): [
+            "",
+            *_spans(table.iloc[1:], "gain", check.binary),
+        ],
     }
     if "profit" in table:
-        columns["Profit"] = ["", *_spans(table.iloc[1:], "profit", False)]
+        columns["Profit"] = ["", *_spans(table.iloc[1:], "profit", False, result.currency)]
     return Table(list(columns), [list(row) for row in zip(*columns.values(), strict=True)])
 
 
@@ -227,17 +266,33 @@ def segments_table(result: Any) -> Table | None:
     table, check = result.segments, result.experiment
     if table is None:
         return None
+    priced, control = "net_gain" in table, check.arms.index[0]
+    named = [f"“{label(check, arm)}”" if len(check.arms) > 2 else "Treatment" for arm in table["treatment"]]
     columns = {
         "Segment": table["rule"],
-        **({"Best treatment": table["treatment"]} if len(check.arms) > 2 else {}),
-        "Share": [f"{share:.0%}" for share in table["share"]],
-        _heading("Observed effect", check): _spans(table, "observed", check.binary),
-        "Finding": table["finding"] if standing(result) != "doubt" else ["unclear"] * len(table),
+        "Most get": [
+            "No treatment" if arm == control else name
+            for arm, name in zip(table["treatment"], named, strict=True)
+        ],
+        **(
+            {"Measured for": [f"“{label(check, arm)}”" for arm in table["offer"]]}
+            if len(check.arms) > 2
+            else {}
+        ),
+        "Share": list(map(percent, table["share"])),
+        _heading("Effect", check): _spans(table, "observed", check.binary),
+        **({"Net gain per row": _spans(table, "net_gain", False, result.currency)} if priced else {}),
+        "Finding": ["unclear"] * len(table)
+        if is_withheld(result)
+        else table["net_finding" if priced else "finding"],
     }
-    return Table(list(columns), [list(row) for row in zip(*columns.values(), strict=True)], len(columns) - 3)
+    if table["offer"].equals(table["treatment"]):
+        columns.pop("Measured for", None)
+    rows = [list(row) for row in zip(*columns.values(), strict=True)]
+    return Table(list(columns), rows, list(columns).index("Share"))
 
 
-def _text(parts: Iterable[str | Table | None]) -> str:
+def as_text(parts: Iterable[str | Table | None]) -> str:
     def lines(table: Table) -> str:
         rows = [table.header, *table.rows]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
@@ -255,20 +310,14 @@ def _text(parts: Iterable[str | Table | None]) -> str:
 
 def experiment_text(check: Any) -> str:
     sentences = [average_effects(check), balance_sentence(check), ids_sentence(check), *check.notes]
-    return _text([arms_table(check), balance_table(check), "\n".join(filter(None, sentences))])
-
-
-def evaluation_text(result: Any) -> str:
-    sentences = [verdict(result), *supporting_sentences(result)]
-    tables = [metrics_table(result), policies_table(result), segments_table(result)]
-    return _text(["\n".join(sentences), *tables, "\n".join(result.notes)])
+    return as_text([arms_table(check), balance_table(check), "\n".join(filter(None, sentences))])
 
 
 def supporting_sentences(result: Any) -> list[str]:
-    """What follows the verdict. Where it is withheld, so are these."""
-    if standing(result) == "doubt":
+    """What the analyst wants beside the advice. Where that is withheld, so are these."""
+    if is_withheld(result):
         return []
-    sentences = [average_effects(result.experiment), profit_sentence(result), comparison_sentence(result)]
+    sentences = [ranking_sentence(result), comparison_sentence(result), calibration_sentence(result)]
     if result.true_error:
         sentences.append(
             f"Against the true effects, the root mean squared error is {result.true_error['rmse']:.3g}."

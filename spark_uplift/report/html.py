@@ -5,7 +5,7 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from spark_uplift.report import findings
+from spark_uplift.report import advice, findings
 
 _TEMPLATES = Environment(
     loader=PackageLoader(__package__ or ""),
@@ -16,16 +16,28 @@ _TEMPLATES = Environment(
 )
 
 
-def _picture(result: Any, kind: str) -> str:
-    return "data:image/png;base64," + b64encode(result.plot(kind).png()).decode()
+def _address(picture: Any) -> str:
+    return "data:image/png;base64," + b64encode(picture.png()).decode()
 
 
-_TEMPLATES.globals.update(findings=findings, picture=_picture)
+def _chart(result: Any, kind: str, narrow: bool = False) -> str:
+    from spark_uplift.report.charts import plot_evaluation
+    from spark_uplift.report.style import NARROW, WIDE
+
+    return _address(plot_evaluation(result, kind, NARROW if narrow else WIDE))
 
 
-def report_html(result: Any, title: str | None) -> str:
-    title = title or f"Uplift report: {result.experiment.outcome}"
-    return _TEMPLATES.get_template("report.html").render(result=result, check=result.experiment, title=title)
+_TEMPLATES.globals.update(advice=advice, findings=findings, picture=_chart)
+
+
+def report_html(result: Any, title: str | None, model: Any = None) -> str:
+    check, model = result.experiment, getattr(model, "local", model)
+    return _TEMPLATES.get_template("report.html").render(
+        result=result,
+        check=check,
+        title=title or f"Uplift report: {findings.label(check, check.outcome)}",
+        tree=_address(model.plot()) if hasattr(model, "plot") else None,
+    )
 
 
 def evaluation_html(result: Any) -> str:

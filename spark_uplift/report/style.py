@@ -1,12 +1,14 @@
 """The look that all pictures share. Nothing here touches pyplot or matplotlib's global settings."""
 
 from io import BytesIO
+from textwrap import fill
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 INK, MUTED, RULE = "#1f2933", "#66727f", "#dde2e7"
 MODEL, RIVAL, HELPED, HARMED = "#1c64b4", "#c2701d", "#17795e", "#b93a32"
+WIDE, NARROW = 7.6, 3.9  # Inches: for a page, and for a phone.
 
 
 class Picture(Figure):
@@ -26,9 +28,16 @@ def literal(text: str) -> str:
     return text.replace("$", r"\$")
 
 
-def new_axes(title: str, x_label: str, y_label: str, height: float = 3.9) -> tuple[Picture, Axes]:
-    figure = Picture(figsize=(7.6, height), layout="constrained", facecolor="white")
+def new_axes(
+    title: str, x_label: str, y_label: str, width: float = WIDE, height: float = 3.9
+) -> tuple[Picture, Axes]:
+    figure = Picture(figsize=(width, height), layout="constrained", facecolor="white")
     axes = figure.subplots()
+    title, x_label, y_label = (
+        fill(title, round(9 * width)),
+        fill(x_label, round(10 * width)),
+        fill(y_label, 36),
+    )
     figure.suptitle(literal(title), x=0.01, ha="left", color=INK, fontsize=12, fontweight="bold")
     axes.set_xlabel(literal(x_label), color=MUTED)
     axes.set_ylabel(literal(y_label), color=MUTED)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from textwrap import fill
-from typing import Any
+from typing import Any, NamedTuple
 
 from matplotlib import colormaps
 from matplotlib.axes import Axes
@@ -13,7 +13,7 @@ from spark_uplift.report.tree_text import OutlineNode
 
 _MOST_LEAVES = 32
 _MOST_DEPTH = 8
-_MOST_TREATMENTS = 10
+_MOST_TREATMENTS, _MOST_NUMBERED = 10, 4
 _COLUMN_INCHES = 1.75
 
 
@@ -44,11 +44,24 @@ def _layout(nodes: Sequence[OutlineNode]) -> tuple[list[float], list[list[int]]]
     return lines, children
 
 
-def _colour(node: OutlineNode) -> str:
-    return HELPED if max(node.lower) > 0 else HARMED if max(node.upper) < 0 else MUTED
+class _Outcome(NamedTuple):
+    sign: int  # -1 where lower is better.
+    units: Units
+
+    def colour(self, node: OutlineNode) -> str:
+        worst, best = (node.lower, node.upper)[:: self.sign]
+        if any(self.sign * end > 0 for end in worst):
+            return HELPED
+        return HARMED if all(self.sign * end < 0 for end in best) else MUTED
+
+    def effect(self, node: OutlineNode) -> str:
+        """Of the best treatment that the node's rows had."""
+        had = [effect for effect, rows in zip(node.effect, node.rows[1:], strict=True) if rows] or node.effect
+        best = max(had, key=lambda effect: self.sign * effect)
+        return f"{'best ' * (len(node.effect) > 1)}effect {self.units.number(best, '+')}"
 
 
-def _draw_branches(axes: Axes, nodes: Sequence[OutlineNode], width: int) -> None:
+def _draw_branches(axes: Axes, nodes: Sequence[OutlineNode], width: int, outcome: _Outcome) -> None:
     lines, children = _layout(nodes)
     for node, line, below in zip(nodes, lines, children, strict=True):
         end = node.depth + 1 if below else width
@@ -62,31 +75,32 @@ def _draw_branches(axes: Axes, nodes: Sequence[OutlineNode], width: int) -> None
         box = {
             "boxstyle": "round,pad=0.35",
             "facecolor": "white",
-            "edgecolor": MUTED if below else _colour(node),
+            "edgecolor": MUTED if below else outcome.colour(node),
         }
-        label = f"{condition}\n{kind}{sum(node.rows):,} rows"
+        label = f"{condition}\n{kind}{sum(node.rows):,} rows\n{outcome.effect(node)}"
         axes.text(node.depth + 0.5, line, label, ha="center", va="center", fontsize=8, color=INK, bbox=box)
     axes.set_xlim(0, width)
     axes.axis("off")
 
 
-def _draw_effects(axes: Axes, ends: Sequence[OutlineNode], treatments: Sequence[str]) -> None:
+def _draw_effects(
+    axes: Axes, ends: Sequence[OutlineNode], treatments: Sequence[str], outcome: _Outcome
+) -> None:
     shown = treatments[:_MOST_TREATMENTS]
-    units = Units.of(effect for node in ends for effect in node.effect)
-    marks = {}
+    marks, scale = {}, 100 if outcome.units.percent else 1
     for line, node in enumerate(ends):
         for i in range(len(shown)):
             y = line + (i - (len(shown) - 1) / 2) * min(0.25, 0.7 / len(shown))
-            colour = _colour(node) if len(shown) == 1 else colormaps["tab10"](i)
+            colour = outcome.colour(node) if len(shown) == 1 else colormaps["tab10"](i)
             if node.rows[i + 1]:  # Else the effect is another node's.
-                axes.plot([node.lower[i], node.upper[i]], [y, y], color=colour, linewidth=1.6)
-                axes.plot(node.effect[i], y, "o", color=colour, markersize=5)
+                lower, effect, upper = (scale * own[i] for own in (node.lower, node.effect, node.upper))
+                axes.plot([lower, upper], [y, y], color=colour, linewidth=1.6)
+                axes.plot(effect, y, "o", color=colour, markersize=5)
+                if len(shown) <= _MOST_NUMBERED:
+                    text = outcome.units.number(node.effect[i], "+")
+                    place: dict[str, Any] = {"xycoords": axes.get_yaxis_transform(), "va": "center"}
+                    axes.annotate(text, (1.02, y), color=colour, fontsize=8, **place)
             (marks[i],) = axes.plot([], [], "o", color=colour, markersize=5)
-        if len(shown) == 1:
-            label = units.number(node.effect[0], "+")
-            axes.annotate(
-                label, (node.effect[0], line), (0, 6), textcoords="offset points", ha="center", fontsize=8
-            )
     if len(shown) > 1:
         labels = [literal(f" {arm}") for arm in shown]  # A leading underscore would hide a label.
         title = None if shown == treatments else f"The first {len(shown)} of {len(treatments)} treatments"
@@ -100,16 +114,27 @@ def _draw_effects(axes: Axes, ends: Sequence[OutlineNode], treatments: Sequence[
     axes.locator_params(axis="x", nbins=5)
 
 
-def plot_tree(outline: Sequence[OutlineNode], arms: Sequence[str]) -> Picture:
+def plot_tree(
+    outline: Sequence[OutlineNode],
+    arms: Sequence[str],
+    higher_is_better: bool = True,
+    outcome: str = "",
+    binary: bool = False,
+) -> Picture:
     """Draw a depth-first outline. A tree too large to read is cut at the deepest level that fits."""
     depth = _readable_depth(outline)
     nodes = [node for node in outline if node.depth <= depth]
     ends = [node for node in nodes if node.depth == depth or node.leaf is not None]
-    widths = [_COLUMN_INCHES * (depth + 1), 3.2]
-    figure = Picture(figsize=(sum(widths), 1.1 + 0.62 * len(ends)), layout="constrained", facecolor="white")
+    widths = [_COLUMN_INCHES * (depth + 1), 3.4]
+    figure = Picture(figsize=(sum(widths), 1.1 + 0.78 * len(ends)), layout="constrained", facecolor="white")
     branches, effects = figure.subplots(1, 2, sharey=True, width_ratios=widths)
-    _draw_branches(branches, nodes, depth + 1)
-    _draw_effects(effects, ends, arms[1:])
-    effects.set_xlabel(literal(fill(f"Effect over “{arms[0]}”, with interval", 44)), color=MUTED, fontsize=9)
+    units = Units.of((effect for node in nodes for effect in node.effect), binary)
+    reading = _Outcome(1 if higher_is_better else -1, units)
+    _draw_branches(branches, nodes, depth + 1, reading)
+    _draw_effects(effects, ends, arms[1:], reading)
+    x_label = (
+        f"Effect{f' on {outcome}' * bool(outcome)} over “{arms[0]}”{', in points' * binary}, with interval"
+    )
+    effects.set_xlabel(literal(fill(x_label, 44)), color=MUTED, fontsize=9)
     effects.set_ylim(len(ends) - 0.45, -0.55)
     return figure

@@ -89,3 +89,18 @@ def test_adjust_cols_and_randomized_reach_every_command_that_takes_them(cli, tmp
         assert run(command, "x,late", *both).code == 0, command
     scores = spark_uplift.load(tmp_path / "model").predict(rows[["x", "late"]])
     assert scores.uplift.mean() == pytest.approx(1, abs=0.05)
+
+
+@pytest.mark.parametrize(
+    ("cost", "conditions", "code"),
+    [(0.2, "no_gain,loss", 0), (0.2, "target", 4), (0.9, "no_gain", 4), (0.9, "loss", 4), (0.9, "lost", 2)],
+)
+def test_fail_if_has_its_own_exit_code_and_the_summary_is_still_written(cli, trial, cost, conditions, code):
+    summary, words = trial.with_name("s.json"), ["--currency", "EUR", "--labels", "rows=households"]
+    scored = ["--input", trial, *ROLES, "--where", "arm != 'letter'", "--score-col", "x", "--cost", cost]
+    run = cli("evaluate", *scored, *words, "--fail-if", conditions, "--summary", summary)
+    written = json.loads(summary.read_text())
+    assert run.code == written["exit_code"] == code
+    if code != 2:
+        assert written["result"]["recommendation"] == ("target" if cost < 0.5 else "treat_none")
+        assert " EUR " in run.out and "households" in run.out and ("--fail-if" in run.err) == bool(code)

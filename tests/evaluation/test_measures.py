@@ -10,7 +10,8 @@ from sklift.metrics import qini_auc_score, uplift_at_k, uplift_auc_score
 
 from spark_uplift.bins.blocks import Block
 from spark_uplift.evaluation.delta_method import Confidence, Figure
-from spark_uplift.evaluation.score_bins import BIN_SHARE, census, fine_bins
+from spark_uplift.evaluation.policies import Policies
+from spark_uplift.evaluation.score_bins import BIN_SHARE, Keys, fine_bins
 from spark_uplift.numerics.rank_keys import rank_keys, scores_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
@@ -144,8 +145,8 @@ def test_several_arms_are_judged_by_the_one_offered():
     x, arm = rng.uniform(-1, 1, 60_000), rng.choice(3, 60_000, p=[0.2, 0.2, 0.6])
     y = np.choose(arm, [0 * x, x, -x]) + rng.normal(0, 0.3, len(x))
     offer = np.where(x > 0, 1, 2)
-    measures = measured(np.abs(x), arm, y, score_offer=offer, policy_offer=offer)
-    assert measures.policies()["gain"].tolist() == pytest.approx([0, 0, 0, 0.5, 0.5], abs=0.02)
+    measures = measured(np.abs(x), arm, y, score_offer=offer)
+    assert Policies(measures).table()["gain"].tolist() == pytest.approx([0, 0, 0, 0.5, 0], abs=0.02)
     assert measures.curve().at[20, "effect"] == pytest.approx(0.9, abs=0.03)
     assert measures.score_balance() > 0.01
 
@@ -163,7 +164,7 @@ def test_several_arms_are_judged_by_the_one_offered():
 )
 def test_degenerate_input_is_finite_and_finds_nothing(change):
     measures = measured(*change(*trial(2000)))
-    for table in (measures.metrics(), measures.curve(), measures.policies(), measures.deciles()):
+    for table in (measures.metrics(), measures.curve(), Policies(measures).table(), measures.deciles()):
         assert np.isfinite(table.select_dtypes("number")).all(axis=None)
     assert not measures.beats_random()
 
@@ -193,7 +194,7 @@ def test_pooling_a_large_table_stays_within_its_bound(kind, monkeypatch):
     y = rng.random(len(x)) < 0.1 + 0.2 * x * arm
     monkeypatch.setattr("spark_uplift.evaluation.score_bins.EXACT_ROWS", 0)
     rows = Block.unlabelled(arm, y, extra={"key": rank_keys(scores[kind])})
-    bins = fine_bins(as_rows(rows, 3), "key", census(rows, "key"))
+    bins = fine_bins(as_rows(rows, 3), Keys(("key",)))
     assert (np.bincount(bins.index(rows.extra["key"])) == bins.rows).all()
     assert bins.pooled.any() and bins.rows[bins.pooled].max() <= BIN_SHARE * len(x)
 

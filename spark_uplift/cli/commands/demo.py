@@ -2,6 +2,7 @@
 
 from argparse import Namespace
 from importlib.util import find_spec
+from textwrap import fill
 from typing import Any
 
 from spark_uplift.cli.job import Job
@@ -12,7 +13,7 @@ from spark_uplift.datasets.tables import STREAMED
 from spark_uplift.evaluation.evaluate import evaluate
 from spark_uplift.learners.fit import fit
 from spark_uplift.models.scoring import with_scores
-from spark_uplift.report.findings import profit_sentence
+from spark_uplift.report.findings import as_text
 from spark_uplift.settings import TreeSettings
 from spark_uplift.tables.expressions import Plain
 from spark_uplift.tables.frames import as_table
@@ -60,8 +61,18 @@ def run(args: Namespace) -> dict[str, Any]:
         print("{leaf:4} {uplift:9.3f} {0:>17} {true_uplift:12.3f}".format(interval, **leaf))
 
     print("\nEvaluating on new rows, where a unit of outcome is worth 10 and treating costs 8.\n", flush=True)
-    result = evaluate(with_scores(held_out, model), value=10, cost=8)
+    result = evaluate(
+        with_scores(held_out, model), value=10, cost=8, currency="$", labels={"rows": "customers"}
+    )
     if report:
-        report.write(result.to_html(title="Uplift report: a simulated experiment"), args.overwrite)
-    print(f"{result.verdict}\n{profit_sentence(result)}\n\nWrote the report to {args.output}.")
-    return {"rows": args.n, "leaves": leaves, "beats_random": result.beats_random, "output": args.output}
+        report.write(
+            result.to_html(title="Uplift report: a simulated experiment", model=model), args.overwrite
+        )
+    print(f"{as_text([fill(result.verdict, 100)])}\n\nWrote the report to {args.output}.")
+    return {
+        "rows": args.n,
+        "leaves": leaves,
+        "recommendation": result.recommendation,
+        "beats_random": result.beats_random,
+        "output": args.output,
+    }

@@ -182,6 +182,7 @@ def rank_features(
     method: str = "causal",
     *,
     categorical_cols: list[str] | None = None,
+    higher_is_better: bool = True,
     n_bins: int = 10,
     order: int = 1,
     **options: Any,
@@ -198,10 +199,15 @@ def rank_features(
     randomized, unless `adjust` is false.
 
     `forest` gives the `feature_importances` of an `UpliftForest`, and takes that estimator's parameters.
+    Only there can `higher_is_better` matter: an effect varies as much whichever way is good.
     """
     method = checked_method(method, n_bins, order, options)
     roles = {"treatment_col": treatment_col, "outcome_col": outcome_col, "control": control}
-    roles |= {"feature_cols": feature_cols, "categorical_cols": categorical_cols}
+    roles |= {
+        "feature_cols": feature_cols,
+        "categorical_cols": categorical_cols,
+        "higher_is_better": higher_is_better,
+    }
     if method == "causal":
         settings = TreeSettings(**roles, **options)
         return _best_first(causal_tests(as_table(df, settings.column_roles), settings, int(n_bins)))
