@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 import pyarrow as pa
 from pyspark.sql import DataFrame, SparkSession
+from pyspark.sql import functions as F
 
 from spark_uplift.errors import SOURCE_CHANGED, InputError
 from spark_uplift.numerics.threads import N_CORES, in_parallel
@@ -47,6 +48,7 @@ from spark_uplift.tables.spark.messages import (
 
 _ASSUMED_CORES = 32
 _HELD_BYTES = 160 << 20  # Of blocks, by one task at once.
+_WHOLE_BYTES = 256 << 20  # A snapshot of which each task may have a copy.
 _PARTITION_BYTES, _SMALLEST_PARTITION_BYTES = 190 << 20, 4 << 20
 _PARTITION_ROWS = 8_000_000  # Also bounds the hash table that numbers a partition's copies.
 _MOST_PARTITIONS = 8192  # Each must get a fair share of the shard keys.
@@ -186,7 +188,7 @@ def _select_for_jobs(jobs: dict[int, RowJob], batches: Batches) -> Batches:
         partition = _Partition(batches)
         for block in partition:
             yield from ((key, job.select(block)) for key, job in jobs.items())
-        yield next(iter(jobs)), partition.fingerprint
+        yield next(iter(jobs)), _Tally(fingerprint=partition.fingerprint)
 
     return to_batches(messages())
 
@@ -195,8 +197,8 @@ def _run_jobs(jobs: dict[int, RowJob], batches: Batches) -> Iterator[tuple[int, 
     for key, messages in itertools.groupby(from_batches(batches), lambda message: message[0]):
         blocks, fingerprint = [], 0
         for _, message in messages:
-            if isinstance(message, int):
-                fingerprint += message
+            if isinstance(message, _Tally):
+                fingerprint += message.fingerprint
             elif len(message):
                 blocks.append(message)
         yield key, fingerprint, jobs[key].run(blocks)
@@ -243,6 +245,7 @@ class ClusterSnapshot(Snapshot):
             raise InputError(SOURCE_CHANGED)
         self.tally, self.n_rows, self.n_bytes, self._fingerprint, self.n_partitions = total
         self.n_workers = cores.n if cores.known else max(min(self.n_partitions, cores.n), 2)
+        self.fits_a_task = self.n_bytes <= _WHOLE_BYTES
 
     @classmethod
     def of(cls, rows: DataFrame, make: BlockMaker, recipe: Recipe, progress: Progress) -> Self:
@@ -268,8 +271,8 @@ class ClusterSnapshot(Snapshot):
     def frame(self) -> DataFrame:
         return self._cached.frame
 
-    def _require_same_rows(self, fingerprint: int) -> None:
-        if fingerprint != self._fingerprint:
+    def _require_same_rows(self, *fingerprints: int) -> None:
+        if set(fingerprints) != {self._fingerprint}:
             raise InputError(SOURCE_CHANGED)
 
     def aggregate(self, jobs: Sequence[SumJob], step: str) -> list[list[Any]]:
@@ -289,9 +292,16 @@ class ClusterSnapshot(Snapshot):
     def gather(self, jobs: Sequence[RowJob], step: str) -> list[Any]:
         self._progress.report(step)
         by_key = dict(zip(spread_keys(self.frame.sparkSession, len(jobs)), jobs, strict=True))
-        selected = self.frame.mapInArrow(partial(_select_for_jobs, by_key), SCHEMA)
-        finished = collected(shuffled(selected, len(jobs)), partial(_run_jobs, by_key))
-        self._require_same_rows(sum(fingerprint for _, fingerprint, _ in finished))
+        if whole := all(getattr(job, "takes_all", False) for job in jobs):  # The JVM can copy those alone.
+            keys = f"explode(array({', '.join(map(str, by_key))})) AS key"
+            selected = self.frame.withColumn("position", F.monotonically_increasing_id())
+            selected = selected.selectExpr(keys, "position", "last", "data")
+        else:
+            selected = self.frame.mapInArrow(partial(_select_for_jobs, by_key), SCHEMA)
+        gathered = shuffled(selected, len(jobs)) if len(jobs) > 1 else selected.coalesce(1)
+        finished = collected(gathered, partial(_run_jobs, by_key))
+        fingerprints = [fingerprint for _, fingerprint, _ in finished]
+        self._require_same_rows(*(fingerprints if whole else [sum(fingerprints)]))
         results = {key: result for key, _, result in finished}
         return [results[key] for key in by_key]
 

@@ -4,6 +4,7 @@ Spark sizes its cache and Arrow batches in rows, 10,000 by default, so rows of m
 whole partition one batch. A message is therefore cut into short rows, which bounds every batch.
 """
 
+import gc
 import pickle
 import re
 from collections.abc import Callable, Iterable, Iterator
@@ -24,6 +25,7 @@ FRAGMENT_BYTES = 4096
 SCHEMA = "key int, position long, last boolean, data binary"
 _DIRECT_TASKS = 128  # With more, executors merge their summaries, so that the driver's traffic stays bounded.
 _MERGERS = 16
+_MANY_OBJECTS = 50_000
 _spread_keys: dict[int, list[int]] = {1: [0]}
 
 Batches = Iterator[pa.RecordBatch]
@@ -89,6 +91,14 @@ def plain_errors() -> Iterator[None]:
         raise
 
 
+def _spare_the_collector() -> None:
+    """Spark collects a worker's garbage after each task. Visiting all of numba's objects takes longer than most
+    tasks do, so once they are there, they are set aside."""
+    if len(gc.get_objects()) > _MANY_OBJECTS:
+        gc.collect()
+        gc.freeze()
+
+
 @plain_errors()
 def collected(frame: DataFrame, produce: Callable[[Batches], Iterable[Any]]) -> list[Any]:
     """What `produce` yields in all the partitions."""
@@ -96,6 +106,7 @@ def collected(frame: DataFrame, produce: Callable[[Batches], Iterable[Any]]) -> 
     def task(batches: Batches) -> Batches:
         for message in produce(batches):
             yield pa.RecordBatch.from_arrays([pa.array([pickle.dumps(message, protocol=5)])], ["data"])
+        _spare_the_collector()
 
     return [pickle.loads(row[0]) for row in frame.mapInArrow(task, "data binary").collect()]
 

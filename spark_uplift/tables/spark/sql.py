@@ -65,10 +65,13 @@ def _grid(grid: e.Grid, x: str) -> str:
 
 
 class Compiler:
-    """Its text refers to `df`, which gains `spare` columns for those that SQL cannot name or read."""
+    """Its text refers to `df`, which gains `spare` columns for those that SQL cannot name or read.
 
-    def __init__(self, df: DataFrame, types: dict[str, T.DataType]) -> None:
-        self.df, self._types = df, types
+    `kept` has the text of the reads that `df` holds already.
+    """
+
+    def __init__(self, df: DataFrame, types: dict[str, T.DataType], kept: dict[e.Expression, str]) -> None:
+        self.df, self._types, self._kept = df, types, kept
         self.spare: dict[tuple[str, bool], str] = {}
 
     def _column(self, name: str, as_array: bool = False) -> str:
@@ -113,6 +116,8 @@ class Compiler:
         return f"nanvl({self.text(read)}, NULL)" if is_number else self.text(read)
 
     def text(self, read: e.Expression) -> str:
+        if read in self._kept:
+            return self._kept[read]
         match read:
             case e.Plain(name, most):
                 return f"left({self._plain(name)}, {most})" if most else self._plain(name)

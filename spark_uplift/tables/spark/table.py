@@ -1,5 +1,7 @@
 """A table in Spark. Totals, samples and filters stay in the JVM; all else is Python on the executors."""
 
+import copy
+import uuid
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -10,13 +12,14 @@ from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
+from pyspark import StorageLevel
 from pyspark.errors import AnalysisException
 from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
 from spark_uplift.errors import CARRIED, SOURCE_CHANGED, InputError, find_name, listing
 from spark_uplift.numerics.threads import N_CORES
-from spark_uplift.tables.expressions import Drawn, Hash, Plain, Stored
+from spark_uplift.tables.expressions import Drawn, Expression, Hash, IsNull, Plain, Stored
 from spark_uplift.tables.progress import Progress
 from spark_uplift.tables.rules import quoted
 from spark_uplift.tables.snapshot import LocalSnapshot, Recipe, Snapshot
@@ -30,6 +33,8 @@ from spark_uplift.tables.table import FACTS, Batch, Field, Group, NewColumn, Rea
 _AUTO_DRIVER_BYTES = 32 << 20
 _AUTO_LAPTOP_BYTES = 128 << 20
 _MOST_DRIVER_BYTES = 768 << 20  # Spark's default cap on what a job may return is 1 GB.
+_WIDE = 100  # Above this many columns Spark builds every row, even those that a filter drops.
+_KEPT_VALUES, _KEPT_WIDE_VALUES = 10_000_000, 250_000_000  # For each core.
 _DESCRIPTION = "spark.job.description"
 _TOTALS = (
     "count({0})",
@@ -38,6 +43,9 @@ _TOTALS = (
     "coalesce(max({0}), double('-inf'))",
     "coalesce(sum({0}), 0D)",
 )
+_NULL_TOTALS = ("count(1)", "count(1)", "double(sum({0}) = count(1))", "double(sum({0}) > 0)", "sum({0})")
+# A task costs more than opening a small file does. This many still fill a cluster that grows with its work.
+_FEWEST_TASKS = 32
 
 
 def _mapped(wire: Wire, function: Callable[[Batch], T], batches: Batches) -> Iterator[T]:
@@ -62,6 +70,13 @@ class SparkTable(Table):
         self.df, self._fields, self._cores = df, df.schema.fields, Cores.of(df.sparkSession)
         self._by_name = {field.name: field for field in self._fields}
         self._spellings = Counter(name.casefold() for name in self.names)
+        self._kept: dict[Expression, str] = {}
+
+    def _over(self, df: DataFrame, kept: dict[Expression, str]) -> Self:
+        """The same columns. If any reads are `kept`, `df` holds only those."""
+        table = copy.copy(self)
+        table.df, table._kept = df, kept
+        return table
 
     @property
     def names(self) -> list[str]:
@@ -83,7 +98,10 @@ class SparkTable(Table):
         return Field(name, kind_of(found.dataType), found.dataType.simpleString(), facts)
 
     def _compiler(self) -> Compiler:
-        return Compiler(self.df, {name: field.dataType for name, field in self._by_name.items()})
+        return Compiler(self.df, {name: field.dataType for name, field in self._by_name.items()}, self._kept)
+
+    def _in_few_tasks(self, df: DataFrame) -> DataFrame:
+        return df.coalesce(max(4 * self._cores.n, _FEWEST_TASKS))
 
     def _sent(self, reads: Reads) -> tuple[Wire, DataFrame]:
         wire, sent = Wire.of(compiler := self._compiler(), reads)
@@ -92,7 +110,7 @@ class SparkTable(Table):
     def _keys(self, reads: Sequence[Any]) -> DataFrame:
         """As the columns c0, c1 and so on, for grouping."""
         texts = _aliased(list(map((compiler := self._compiler()).key, reads)))
-        return compiler.df.selectExpr(*texts)
+        return self._in_few_tasks(compiler.df.selectExpr(*texts))
 
     @plain_errors()
     def map_keys(self, name: str) -> list[str]:
@@ -104,7 +122,7 @@ class SparkTable(Table):
     def count(self, stable: Hash | None = None) -> int:
         """Two reads must agree, since a lazy result relies on a third doing so."""
         if stable is None:
-            return self.df.count()
+            return self._in_few_tasks(self.df).count()
         first, second = (
             self._keys([stable]).selectExpr("count(1)", "sum(shiftright(c0, 32))").collect()[0]
             for _ in range(2)
@@ -115,7 +133,11 @@ class SparkTable(Table):
 
     @plain_errors()
     def totals(self, by: Plain | None, reads: Reads, most: int) -> dict[Any, Group]:
-        sums = [F.expr(total.format(f"double(c{i})")) for i in range(len(reads)) for total in _TOTALS]
+        sums = [
+            F.expr(total.format(f"double(c{i})"))
+            for i, read in enumerate(reads.values())
+            for total in (_NULL_TOTALS if isinstance(read, IsNull) else _TOTALS)
+        ]
         keys = self._keys([*reads.values(), by or 0]).groupBy(f"c{len(reads)}")
         return {
             (key if by else None): Group(
@@ -130,7 +152,8 @@ class SparkTable(Table):
 
     def collect(self, reads: Reads, most: int | None = None) -> pa.Table:
         wire, sent = self._sent(reads)
-        tables = collected(sent.limit(most) if most else sent, wire.tables)
+        sent = self._in_few_tasks(sent).limit(most) if most else sent.coalesce(4 * self._cores.n)
+        tables = collected(sent, wire.tables)
         return pa.table(wire.batch(pa.concat_tables(tables).columns) if tables else {})
 
     def snapshot(self, reads: Reads, recipe: Recipe, progress: Progress) -> Snapshot:
@@ -180,7 +203,7 @@ class SparkTable(Table):
     def filter(self, drawn: Drawn, keep: bool = True) -> Self:
         condition = (compiler := self._compiler()).text(drawn)
         kept = compiler.df.filter(condition if keep else f"NOT ({condition})")
-        return type(self)(kept.drop(*compiler.spare.values()) if compiler.spare else kept)
+        return self._over(kept.drop(*compiler.spare.values()) if compiler.spare else kept, self._kept)
 
     def select(self, names: Sequence[str] | Mapping[str, str]) -> Self:
         old = list(names.values() if isinstance(names, Mapping) else names)
@@ -198,6 +221,17 @@ class SparkTable(Table):
             yield type(self)(self.df.persist())
         finally:
             self.df.unpersist()
+
+    def for_rereading(self, reads: Reads, n_rows: int, progress: Progress) -> Self:
+        """Caching costs a small table little, and its source may be slow. A wide table's always is."""
+        most_values = self._cores.n * (_KEPT_WIDE_VALUES if len(reads) > _WIDE else _KEPT_VALUES)
+        if not self._cores.known or n_rows * len(reads) > most_values:
+            return self
+        wire, sent = self._sent(reads)
+        # The last column makes the plan differ from any other's, so that no cache entry is shared.
+        kept = sent.selectExpr("*", repr(uuid.uuid4().hex)).coalesce(4 * self._cores.n)
+        progress.callback(kept.persist(StorageLevel.DISK_ONLY).unpersist)
+        return self._over(kept, {read: wire.text(name) for name, read in reads.items()})
 
     def to_native(self) -> DataFrame:
         return self.df

@@ -4,8 +4,10 @@ It pays for each column of each row, and far less for an array's elements. So sm
 then the longs and the doubles each travel as one array.
 """
 
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Any, Self
 
 import numpy as np
@@ -48,6 +50,17 @@ def _bits(read: Expression) -> int:
     return (top + 1).bit_length() if isinstance(read, Grid | Position | Flag) else 0
 
 
+def _array(values: Sequence[str]) -> str:
+    """Neighbours in an array are copied by a loop. Hundreds of statements would be too long to compile."""
+    found = [re.fullmatch(r"(c\d+)\[(\d+)]", text) for text in values]
+    parts = []
+    for source, run in groupby(range(len(values)), lambda i: (at := found[i]) and (at[1], int(at[2]) - i)):
+        some = list(run)
+        listed = f"array({', '.join(values[i] for i in some)})"
+        parts.append(f"slice({source[0]}, {source[1] + some[0] + 1}, {len(some)})" if source else listed)
+    return f"concat({', '.join(parts)})" if parts[1:] else parts[0]
+
+
 @dataclass(frozen=True)
 class Wire:
     """How some reads cross, and how to get them back."""
@@ -72,11 +85,15 @@ class Wire:
         alike = [[i for i, found in enumerate(types) if found == kind] for kind in ("double", "bigint")]
         bundles = [group for group in alike if len(group) >= _FEWEST_BUNDLED]
         bundles += [[i] for i in sorted(set(range(len(values))).difference(*bundles))]
-        sent = [
-            f"array({', '.join(values[i] for i in some)})" if some[1:] else values[some[0]]
-            for some in bundles
-        ]
+        sent = [_array([values[i] for i in some]) if some[1:] else values[some[0]] for some in bundles]
         return cls({name: places[name] for name in reads}, bundles), sent
+
+    def text(self, name: str) -> str:
+        """The SQL of a read, given the columns that cross as c0, c1 and so on."""
+        at, shift, bits = self.places[name]
+        column, some = next((i, some) for i, some in enumerate(self.bundles) if at in some)
+        value = f"c{column}[{some.index(at)}]" if some[1:] else f"c{column}"
+        return f"((shiftright({value}, {shift}) & {(1 << bits) - 1}) - 1)" if bits else value
 
     def batch(self, arrays: Sequence[Any]) -> Batch:
         values: dict[int, pa.Array] = {}
