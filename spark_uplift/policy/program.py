@@ -27,6 +27,7 @@ from spark_uplift.tables.snapshot import Snapshot
 
 _OCTAVES = 32  # Of the margin between a row's two best arms.
 _MOST_ROUNDS = 100
+_KEPT = 300  # The closest classes are not merged, which saves about two passes in three.
 _STEP = "sharing out the limits"
 _HALF = 2.0**26  # Prices are summed in two halves, each of which stays exact.
 # In rows: what may be left to the bound, the solver's error, and the room in a budget that absorbs that error.
@@ -182,9 +183,19 @@ class _Classes(NamedTuple):
         """Of each limit, if each class got its arm."""
         return self.usage @ np.eye(self.gains.shape[1])[arms].ravel()
 
+    def _reduced(self, shadow: np.ndarray) -> np.ndarray:
+        return self.gains - (shadow @ self.usage).reshape(self.gains.shape)
+
+    def closest(self, shadow: np.ndarray) -> np.ndarray:
+        """The classes, from the one whose rows' best arm wins by least. An arm that none of them can get is no rival."""
+        reduced = self._reduced(shadow)
+        reduced[:, 1:][self.gains[:, 1:] == 0] = -np.inf
+        second, best = np.sort(reduced)[:, -2:].T
+        return np.argsort((best - second) / self.sizes, kind="stable")
+
     def surplus(self, shadow: np.ndarray) -> float:
         """What the classes would earn if they could buy any amount of the limits at these prices."""
-        return (self.gains - (shadow @ self.usage).reshape(self.gains.shape)).max(axis=1).sum()
+        return self._reduced(shadow).max(axis=1).sum()
 
     def best_shares(self, left: np.ndarray, n_budgets: int) -> tuple[np.ndarray, np.ndarray]:
         """The rows of each class to give each arm, and each limit's shadow price."""
@@ -224,6 +235,7 @@ def _optimised(rows: Snapshot, solution: Solution, limits: Limits) -> Solution:
         )
         # Merging classes after a round that gained nothing could go round in circles.
         is_open = classes.are_shared(shares) | (earned - was <= slight)
+        is_open[classes.closest(shadow)[:_KEPT]] = True
         solution = solution.then(split, classes, shares.argmax(axis=1), is_open)
 
 
