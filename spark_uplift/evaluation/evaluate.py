@@ -17,6 +17,7 @@ from spark_uplift.evaluation.results import Evaluation
 from spark_uplift.evaluation.study import Study, given_roles
 from spark_uplift.evaluation.verdict import find_doubt, lost_facts_note
 from spark_uplift.experiment.arms import arm_name
+from spark_uplift.experiment.holdout import PLANNED
 from spark_uplift.policy.effects import (
     Effects,
     ScoreColumns,
@@ -103,12 +104,17 @@ def evaluate(
     currency, words = checked_value("currency", currency, str, (), None), _checked_labels(labels or {})
     roles = column_roles(given) | measure_roles(score_col, compare_col, *prices)
     table = as_table(scored, roles | ({action_col: "arm"} if action_col else {}))
-    if action_col and score_col == "uplift" and not table.has("uplift"):
-        score_col = action_col  # Rules give actions, and no score.
+    actions = PLANNED if table.has(PLANNED) else action_col
+    lacks_score = (
+        bool(actions) and score_col == "uplift" and not table.has("uplift")
+    )  # Rules give only actions.
+    score_col = actions if actions and lacks_score else score_col
     fold_col = fold_col or model_facts(table, score_col).get("fold_col")
-    outputs = [score_col, compare_col, action_col, fold_col]
     with table.progress("evaluate") as progress:
         study = Study(table, model_roles(table, given, score_col, adjust), level, progress, adjust)
+        action_col = _judged_actions(study, action_col)
+        score_col = action_col if action_col and lacks_score else score_col
+        outputs = [score_col, compare_col, action_col, fold_col]
         offers = _offers(study, score_col, compare_col, action_col, fold_col, prices)
         measures = study.measure(offers, describe=True)
         doubt = find_doubt(study, offers, measures, outputs) if adjust else None
@@ -117,6 +123,18 @@ def evaluate(
             warnings.warn(note, stacklevel=2)
             result.notes.insert(0, note)
         return replace(result, currency=currency, experiment=replace(result.experiment, labels=words))
+
+
+def _judged_actions(study: Study, action_col: str | None) -> str | None:
+    is_treatment = (action_col or "").casefold() == study.roles.treatment_col.casefold()
+    if study.from_holdout and (is_treatment or action_col is None):
+        return PLANNED
+    if is_treatment:
+        raise InputError(
+            f"{action_col!r} is the treatment_col, so it cannot be the action_col. Actions are judged on rows whose "
+            "arm was left to chance: an experiment, or what allocate gave with a holdout."
+        )
+    return action_col
 
 
 def _checked_labels(labels: Any) -> dict[str, str]:
@@ -130,15 +148,25 @@ def _checked_labels(labels: Any) -> dict[str, str]:
     }
 
 
+def _among(arms: Sequence[str], given: Any) -> Any:
+    return (
+        {arm: own for arm, own in given.items() if arm_name(arm) in arms}
+        if isinstance(given, Mapping)
+        else given
+    )
+
+
 def _offers(
     study: Study,
     score_col: ScoreColumns,
     compare_col: ScoreColumns | None,
     action_col: str | None,
     fold_col: str | None,
-    given_prices: tuple[Any, Any, Any],
+    given_prices: tuple[Any, ...],
 ) -> Offers:
     table, arms, higher_is_better = study.table, study.experiment.arms, study.roles.higher_is_better
+    if study.from_holdout:  # The plan may have had no use for some treatment.
+        score_col, given_prices = _among(arms, score_col), tuple(_among(arms, own) for own in given_prices)
     score = None if score_col == action_col else Effects.of(table, score_col, arms[1:], higher_is_better)
     prices, (value, cost, conversion_cost) = None, given_prices
     if any(price is not None for price in given_prices):
@@ -156,6 +184,7 @@ def _offers(
         None if action_col is None else action_rule(table, arms, action_col),
         None if fold_col is None else fold_rule(table, fold_col),
         1 if higher_is_better else -1,
+        study.from_holdout,
     )
 
 
@@ -168,6 +197,8 @@ def model_roles(table: Table, given: dict[str, Any], score_col: ScoreColumns, ad
     for role in ("id_col", "weight_col", "propensity_col"):
         if role in facts and table.has(facts[role]):
             known[role] = facts[role]
+    if table.has(PLANNED) and not table.has(known.get("treatment_col", Roles.treatment_col)):
+        given = {"treatment_col": "action"} | given  # A campaign with a holdout is its own experiment.
     if given.get("treatment_col", "").casefold() not in ("", facts.get("treatment_col", "").casefold()):
         known.pop("propensity_col", None)  # It describes another assignment.
     known |= given

@@ -66,7 +66,7 @@ class Measures:
 
     @property
     def verdict_confidence(self) -> Confidence:
-        """For the claims that a score is better than doing without it."""
+        """For the claims that a score is better than another, or than doing without."""
         factor = _OUT_OF_FOLD if "fold" in self.counts.survey.names else 1
         return replace(self.confidence, inflation=self.inflation * factor)
 
@@ -277,7 +277,8 @@ class Measures:
         lacking = table[["treated_rows", "control_rows"]].min(axis=1) < _FEWEST_ROWS
         table.loc[lacking, table.filter(regex="^(observed|net_gain)").columns] = np.nan
         promise = ratio(groups["predicted"], groups["tally"]["sums"][:, ALL])
-        return described.join(table).iloc[np.argsort(-promise, kind="stable")].reset_index(drop=True)
+        table = described.join(table).iloc[np.argsort(-promise, kind="stable")]
+        return table[table["share"] > 0].reset_index(drop=True)
 
     def comparison(self) -> pd.DataFrame:
         """Each area of the score less the rival's. The interval is paired: both saw the same rows."""
@@ -285,7 +286,7 @@ class Measures:
         for name, theirs in self._areas("rival").items():
             ours = self.areas[name]
             variance = variance_of_difference(ours, theirs, self.counts.found.get("crossed"))
-            gap, margin = ours.value - theirs.value, self.confidence.margin(ours, variance=variance)
+            gap, margin = ours.value - theirs.value, self.verdict_confidence.margin(ours, variance=variance)
             rows[name] = tuple(map(float, (ours.value, theirs.value, gap, gap - margin, gap + margin)))
         columns = ["score", "rival", "difference", "lower", "upper"]
         return pd.DataFrame(list(rows.values()), pd.Index(list(rows), name="metric"), columns)

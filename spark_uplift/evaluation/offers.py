@@ -86,6 +86,8 @@ class Offers:
     action: Rule | None = None  # Actions to judge, in place of treating wherever a gain is predicted.
     fold: Rule | None = None
     sign: int = 1  # -1 where a lower outcome is better.
+    # Whether each row could get only its action or the control, so that no other offer or budget can be judged.
+    from_holdout: bool = False
 
     @property
     def rules(self) -> list[Rule]:
@@ -109,8 +111,7 @@ class Offers:
         prices = self.prices
         return prices.value(batch) * benefits - self._costs(prices, batch, benefits) if prices else benefits
 
-    def _ranking(self, name: str, benefits: np.ndarray, tried: np.ndarray) -> dict[str, np.ndarray]:
-        best = _best(benefits, tried)
+    def _ranking(self, name: str, benefits: np.ndarray, best: np.ndarray) -> dict[str, np.ndarray]:
         offer = {f"{name}_offer": self._arms(best, benefits)} if len(benefits) > 1 else {}
         return {name: rank_keys(_picked(benefits, best))} | offer
 
@@ -152,7 +153,7 @@ class Offers:
         else:
             treatments = np.arange(1, len(self.experiment.arms))[:, None]
             benefits, tried = (found["action"] == treatments) * 1.0, treatments > 0
-        found |= self._ranking("score", benefits, tried)
+        best = _best(benefits, tried)
         nets = self._nets(batch, benefits) if self.score else benefits
         if not self.action:
             found["action"] = self._action(nets, tried)
@@ -160,15 +161,16 @@ class Offers:
             action, nearest = found["action"], _best(nets, tried)
             which = np.where(action > 0, action - 1, nearest) if len(nets) > 1 else nearest
             found["offer"] = np.where(action > 0, action, self._arms(nearest, nets))
-            found["benefit"] = _picked(benefits, which)
+            found["benefit"], best = _picked(benefits, which), which if self.from_holdout else best
+        found |= self._ranking("score", benefits, best)
         if self.prices:
             found |= self._money(self.prices, batch) | {"net": _picked(nets, which)}
-        if self.prices and self.score:
+        if self.prices and self.score and not self.from_holdout:
             found |= self._steps(nets * tried, self._costs(self.prices, batch, benefits))
         if self.truth:
-            found["truth"] = _picked(self.truth(batch), _best(benefits, tried))
+            found["truth"] = _picked(self.truth(batch), best)
         if self.rival:
             benefits, tried = self.rival(batch), self.rival.tried(batch)
-            found |= self._ranking("rival", benefits, tried)
+            found |= self._ranking("rival", benefits, _best(benefits, tried))
             found["rival_action"] = self._action(self._nets(batch, benefits), tried)
         return found

@@ -110,7 +110,7 @@ class Policies:
         rows = {
             _NAMES[outcome]: (
                 *(float(self._versus(outcome, own).value) for own in (0, "rival's")),
-                *self.measures.confidence.estimate(self._versus(outcome, "rival")),
+                *self.measures.verdict_confidence.estimate(self._versus(outcome, "rival")),
             )
             for outcome in self._scales
         }

@@ -38,16 +38,19 @@ class Segments(NamedTuple):
         return np.where(block.extra.get("fold", 0) == 0, segment, len(self.described))
 
 
-def _sampled(block: Block, stop: int) -> Block:
+def _sampled(block: Block, stop: int, only_treated: bool) -> Block:
     block = block.in_shard_keys(0, stop)
-    return block.take(np.flatnonzero(block.extra["fold"] == 0)) if "fold" in block.extra else block
+    kept = (block.extra["action"] >= only_treated) & (block.extra.get("fold", 0) == 0)
+    return block if kept.all() else block.take(np.flatnonzero(kept))
 
 
-def find_segments(source: Source, intake: Intake) -> Segments | None:
-    """From rows that carry a `score`. None if it is flat."""
+def find_segments(source: Source, intake: Intake, only_treated: bool) -> Segments | None:
+    """From rows that carry a `score`, or only those that their `action` treats. None if it is flat."""
     features, arms = intake.binner.features, intake.facts.arms
     stop = -(-N_SHARD_KEYS * min(_SAMPLE_ROWS, _SAMPLE_VALUES // len(features)) // source.census.n_rows)
-    rows = source.collect(partial(_sampled, stop=stop), "describing the score").in_canonical_order()
+    rows = source.collect(
+        partial(_sampled, stop=stop, only_treated=only_treated), "describing the score"
+    ).in_canonical_order()
     score, n_rows = rows.extra.get("net", scores_of(rows.extra["score"])), len(rows)
     if not n_rows or np.ptp(score) <= _ROUNDING * np.abs(score).max():
         return None

@@ -20,6 +20,7 @@ from spark_uplift.evaluation.counts import count
 from spark_uplift.evaluation.measures import Measures
 from spark_uplift.evaluation.offers import Offers
 from spark_uplift.evaluation.segments import Segments, find_segments
+from spark_uplift.experiment.holdout import PLANNED, with_holdout
 from spark_uplift.experiment.sample import Sample, draw_sample
 from spark_uplift.experiment.scan import ID_GROUPS, scan
 from spark_uplift.numerics.blas import one_blas_thread
@@ -65,7 +66,8 @@ class Study:
     def __init__(
         self, table: Table, roles: Roles, level: float, progress: Progress, adjust: bool = True
     ) -> None:
-        self.from_holdout = False
+        roles = with_holdout(table, roles)
+        self.from_holdout = PLANNED in (roles.adjust_cols or ())
         require_adjusting(roles, adjust)
         self.table, self.roles, self.level, self.progress = table, roles, level, progress
         self._adjusts = adjust and not roles.propensity_col
@@ -133,7 +135,7 @@ class Study:
         if rows.n_rows != self.experiment.n_rows:
             raise InputError(SOURCE_CHANGED)
         if source and describe:
-            self.segments = find_segments(source, self.sampled[1].features_alone())
+            self.segments = find_segments(source, self.sampled[1].features_alone(), self.from_holdout)
         stage = (
             Adjustment.begin(source, self.sampled[1], roles, leans=False)
             if source and self._adjusts
@@ -158,7 +160,12 @@ class Study:
     def notes(self, measures: Measures, arms: pd.DataFrame) -> Iterator[str | None]:
         """What was adjusted for, which rows were left out, and what extreme outcomes do."""
         experiment, survey = self.experiment, measures.counts.survey
-        if self.adjustment:
+        if self.from_holdout:
+            yield (
+                f"Every figure is about the {survey.compared_rows.sum():,} rows that were planned a treatment, set against "
+                "those of them that were held out. Nothing shows what treating the others would do."
+            )
+        elif self.adjustment:
             yield notes.moved(self.adjustment, *arms[["plain_effect", "effect"]].to_numpy()[1:].T)
             n_rows = int(survey.rows.sum())
             yield from notes.left_out(self.adjustment, 1 - survey.compared_rows / n_rows, n_rows)

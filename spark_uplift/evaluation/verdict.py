@@ -11,12 +11,13 @@ from spark_uplift.evaluation.measures import Measures
 from spark_uplift.evaluation.offers import Offers
 from spark_uplift.evaluation.policies import Policies
 from spark_uplift.evaluation.study import Study
+from spark_uplift.experiment.holdout import HELD_OUT, PLANNED, PROBABILITY
 from spark_uplift.policy.effects import ScoreColumns, column_names, model_facts, model_output, uses_arm_uplift
 from spark_uplift.tables.expressions import Plain
 from spark_uplift.tables.table import SCALAR_KINDS
 
 _MOST_UNNAMED = 200
-_ALLOCATED = ("action", "net_gain", "planned_action", "held_out", "action_probability")
+_ALLOCATED = ("action", "net_gain", PLANNED, HELD_OUT, PROBABILITY)
 _MOST_CHARACTERS = 100  # Of an unnamed column's values, which may be whole documents.
 _TOLERABLE_GAP = 0.03  # Between the arms' shares of a part of the ranking, after adjustment.
 _NAME_THE_CAUSES = "Give feature_cols (the columns known before the treatment) or propensity_col."

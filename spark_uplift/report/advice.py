@@ -55,8 +55,8 @@ def _difference(result: Any, gain: tuple[float, ...]) -> tuple[str, str]:
     way, lower_way, upper_way = (
         (("more", "less") if priced else ("higher", "lower"))[int(own < 0)] for own in gain
     )
-    ends = f"{lower} {lower_way} to {upper}" if lower_way != upper_way else f"{lower} to {upper}"
-    ends = f"{upper} to {lower}" if gain[2] < 0 else ends
+    near, far = (upper, lower) if gain[2] < 0 else (lower, upper)
+    ends = f"{near.partition(' ')[0]} to {far}" if lower_way == upper_way else f"{near} {lower_way} to {far}"
     unit = "" if priced else " points" if check.binary else " a row"
     return f"{value}{unit} {way}", "too few ids to tell" if math.isnan(gain[1]) else f"{ends} {upper_way}"
 
@@ -95,7 +95,9 @@ def _targeting(result: Any) -> str:
         return _compared(result, "That", gain, f"the best blanket policy, {blanket}")
     if result.actions[result.best_blanket] > 1 - 1e-9:
         return f"Targeting adds nothing, since it too would mean {blanket}."
-    opening = "Targeting does worse: it" if gain[2] < 0 else "Targeting is not shown to do better: it"
+    opening = (
+        "Targeting does worse: it" if gain[2] < 0 else "Targeting is not shown to do better: in this test it"
+    )
     return _compared(result, opening, gain, blanket)
 
 
@@ -111,7 +113,7 @@ def reasons(result: Any) -> list[str]:
     if recommendation == "target" or result.from_holdout:
         sentences = [_targeting(result)]
     elif recommendation == "treat_all":
-        sentences = [_compared(result, "It pays: that", gain, "treating nobody"), _targeting(result)]
+        sentences = [_compared(result, "It pays: it", gain, "treating nobody"), _targeting(result)]
     else:
         subject = f"the best of the treatments, {blanket}," if len(check.arms) > 2 else blanket
         opening = (
@@ -119,7 +121,7 @@ def reasons(result: Any) -> list[str]:
         )
         sentences = [_compared(result, f"{opening} {subject}", gain, "treating nobody"), _targeting(result)]
     given = {arm: share for arm, share in [*result.actions.items()][1:] if share}
-    if recommendation == "target" and len(check.arms) > 2:
+    if recommendation == "target" and len(check.arms) > 2 and not result.from_holdout:
         largest = sorted(given, key=given.__getitem__, reverse=True)[:_MOST_BARS]
         parts = [f"“{label(check, arm)}” to {findings.percent(given[arm])}" for arm in largest]
         sentences.append(f"It gives {' and '.join(parts)}{', among others' * (len(given) > _MOST_BARS)}.")

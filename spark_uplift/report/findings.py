@@ -5,7 +5,7 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 TOP = 30  # The percent of rows that the verdict quotes. Fixed, since the best-looking one would flatter.
@@ -57,7 +57,8 @@ class Units:
             return "too few rows"
         if math.isnan(lower):
             return f"{self.number(value, '+')} (too few ids)"
-        return f"{self.number(value, '+')} ({self.number(lower, '+')} to {self.number(upper, '+')})"
+        bare = replace(self, currency="")
+        return f"{self.number(value, '+')} ({bare.number(lower, '+')} to {bare.number(upper, '+')})"
 
 
 def _spans(table: Any, name: str, percent: bool, currency: str = "") -> list[str]:
@@ -240,12 +241,18 @@ def policies_table(result: Any) -> Table:
         if len(treatments) > 1
         else ["Treat everybody"]
     )
+    follow = f"Follow “{result.action_col}”" if result.action_col else "Follow the model"
+    if result.from_holdout:
+        everybody, follow = (
+            [f"The campaign's “{label(check, arm)}”" for arm in treatments],
+            "The whole campaign",
+        )
     at_random = "Treat as many at random" + ", with the same mix" * (len(treatments) > 1)
     columns = {
         "Policy": [
             "Treat nobody",
             *everybody,
-            f"Follow “{result.action_col}”" if result.action_col else "Follow the model",
+            follow,
             at_random,
         ],
         "Treated": list(map(percent, table["treated"])),
@@ -259,7 +266,8 @@ def policies_table(result: Any) -> Table:
     }
     if "profit" in table:
         columns["Profit"] = ["", *_spans(table.iloc[1:], "profit", False, result.currency)]
-    return Table(list(columns), [list(row) for row in zip(*columns.values(), strict=True)])
+    rows = [list(row) for row in zip(*columns.values(), strict=True)]
+    return Table(list(columns), rows[:-1] if result.from_holdout else rows)
 
 
 def segments_table(result: Any) -> Table | None:

@@ -217,3 +217,29 @@ def test_scores_made_out_of_fold_are_ranked_within_their_fold():
     results = [evaluate(own, fold_col="fold", feature_cols=["x"], cost=0.01) for own in (rows, shifted)]
     assert results[0].beats_random and results[1].qini == pytest.approx(results[0].qini)
     assert results[0].segments[["treated_rows", "control_rows"]].to_numpy().sum() == len(rows) / 4
+
+
+@pytest.mark.parametrize(
+    ("still_works", "options", "recommendation"),
+    [(True, {}, "target"), (False, {"propensity_col": "action_probability"}, "treat_none")],
+)
+def test_a_campaign_with_a_holdout_is_judged_against_its_held_out_rows(
+    coupons, still_works, options, recommendation
+):
+    customers = coupons.drop(columns=["treatment", "outcome"])
+    sent = allocate(customers, budget=4000, holdout=0.2, **PRICES)
+    effects = {"0": 0, "1": sent.small * still_works, "2": sent.large * still_works}
+    noise = np.random.default_rng(1).normal(size=len(sent))
+    sent["outcome"] = 3 * sent.z + noise + sum((sent.action == arm) * own for arm, own in effects.items())
+    result = evaluate(sent, **PRICES, **options)
+    assert (result.recommendation, result.best_blanket, result.doubt) == (recommendation, "0", None)
+    truth = sum(
+        ((sent.planned_action == str(arm)) * (effects[str(arm)] - cost)).sum()
+        for arm, cost in PRICES["cost"].items()
+    )
+    assert result.gain_interval[0] < truth < result.gain_interval[1]
+    assert check_experiment(sent, "action", control=0).arms.at["2", "effect"] == pytest.approx(
+        2.8 * still_works, abs=0.3
+    )
+    with pytest.raises(InputError, match="cannot be the action_col"):
+        evaluate(coupons, action_col="treatment", **PRICES)
