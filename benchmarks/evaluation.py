@@ -1,7 +1,8 @@
 """Measure evaluation: the coverage of its intervals, and its speed.
 
 python benchmarks/evaluation.py coverage [--draws 1000]
-python benchmarks/evaluation.py speed --data FOLDER [--only evaluate allocate sklift]
+python benchmarks/evaluation.py speed [--rows 13979592] [--draws 3]
+python benchmarks/evaluation.py spark --data FOLDER [--only evaluate allocate]
 
 FOLDER holds the Parquet files of: spark-uplift generate criteo_like --n 13979592 --output FOLDER
 """
@@ -15,8 +16,6 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from harness import CRITEO, session
-from pyspark.sql import functions as F
 
 from spark_uplift import allocate, evaluate
 from spark_uplift.evaluation.policies import Policies
@@ -130,20 +129,42 @@ def coverage(args):
         print(pd.DataFrame(rows).T.tail(1).round(1).to_string(header=len(rows) == 1), flush=True)
 
 
-def scikit_uplift_with_bootstrap(folder, draws):
+def speed(args):
+    """In this process, side by side. Both start with their columns in memory, and all scores are distinct."""
     from sklift.metrics import qini_auc_score
 
-    rows = pd.read_parquet(folder, columns=["visit", "uplift", "treatment"]).to_numpy().T
+    rng = np.random.default_rng(0)
+    block = rare_and_uneven(rng, args.rows)
+    rows = pd.DataFrame(
+        {"uplift": block["score"] / 20, "treatment": 1 * block["arm"], "outcome": 1 * block["outcome"]}
+    )
+    runs = {
+        "scikit-uplift, no interval": lambda df: qini_auc_score(df.outcome, df.uplift, df.treatment),
+        "evaluate, every interval": lambda df: evaluate(df).qini,
+        "evaluate, with prices too": lambda df: evaluate(df, value=4, cost=0.05).qini,
+    }
     warnings.simplefilter("ignore", FutureWarning)
-    start, rng = time.perf_counter(), np.random.default_rng(0)
-    qini = qini_auc_score(*rows)
-    print(f"scikit-uplift, no interval: {time.perf_counter() - start:.1f} s, qini {qini:.9f}", flush=True)
-    for _ in range(draws):
-        qini_auc_score(*rows[:, rng.integers(rows.shape[1], size=rows.shape[1])])
-    print(f"scikit-uplift, {draws} bootstrap draws: {time.perf_counter() - start:.1f} s")
+    times = {name: [] for name in runs}
+    for run in runs.values():
+        run(rows[:1_100_000])  # Compiles the kernels.
+    for _ in range(args.draws):
+        for name, run in runs.items():
+            wall, cpu, qini = time.perf_counter(), time.process_time(), run(rows)
+            times[name].append((time.perf_counter() - wall, time.process_time() - cpu, qini))
+    table = pd.DataFrame(
+        {name: np.median(own, axis=0) for name, own in times.items()}, ["seconds", "cpu", "qini"]
+    ).T
+    ratios = table.iloc[0, :2] / table.iloc[:, :2]
+    print(f"{args.rows:,} rows, the median of {args.draws}")
+    print(
+        table.round({"seconds": 2, "cpu": 2, "qini": 9}).join(ratios.round(2), rsuffix=" ratio").to_string()
+    )
 
 
-def speed(args):
+def on_spark(args):
+    from harness import CRITEO, session
+    from pyspark.sql import functions as F
+
     spark = session("6g")
     data, folder = spark.read.parquet(args.data), args.scores or tempfile.mkdtemp() + "/scores"
     if not Path(folder).exists():
@@ -154,7 +175,7 @@ def speed(args):
 
     def evaluated(df, **options):
         result = evaluate(df, "treatment", "visit", **options)
-        return f"qini {result.qini:.9f} within {result.qini_error_bound:.1e}. {result.verdict}"
+        return f"qini {result.qini:.9f} within {result.qini_error_bound:.1e}. {result.recommendation}"
 
     def allocated(df):
         audience = allocate(df, cost=0.01, value=4, budget=10_000, id_col="id")
@@ -175,18 +196,16 @@ def speed(args):
             start = time.perf_counter()
             outcome = run(scored)
             print(f"{name}, {how}: {time.perf_counter() - start:.1f} s; {outcome}", flush=True)
-    if not args.only or "sklift" in args.only:
-        spark.stop()
-        scikit_uplift_with_bootstrap(folder, args.draws)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("what", choices=["coverage", "speed"])
+    parser.add_argument("what", choices=["coverage", "speed", "spark"])
+    parser.add_argument("--rows", type=int, default=13_979_592)
     parser.add_argument("--draws", type=int)
     parser.add_argument("--data")
     parser.add_argument("--scores", help="A folder in which to keep the scored rows between runs.")
     parser.add_argument("--only", nargs="+", help="Some of the designs, or of the things to time.")
     args = parser.parse_args()
-    args.draws = args.draws or {"coverage": 1000, "speed": 20}[args.what]
-    {"coverage": coverage, "speed": speed}[args.what](args)
+    args.draws = args.draws or (1000 if args.what == "coverage" else 3)
+    {"coverage": coverage, "speed": speed, "spark": on_spark}[args.what](args)

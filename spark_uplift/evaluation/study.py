@@ -162,8 +162,8 @@ class Study:
         experiment, survey = self.experiment, measures.counts.survey
         if self.from_holdout:
             yield (
-                f"Every figure is about the {survey.compared_rows.sum():,} rows that were planned a treatment, set against "
-                "those of them that were held out. Nothing shows what treating the others would do."
+                f"Every figure is about the {survey.compared_rows.sum():,} rows that were planned a treatment, "
+                "set against those of them that were held out. Nothing shows what treating others would do."
             )
         elif self.adjustment:
             yield notes.moved(self.adjustment, *arms[["plain_effect", "effect"]].to_numpy()[1:].T)

@@ -153,7 +153,10 @@ def bars(result: Any) -> list[Bar]:
     arms = [] if result.from_holdout else result.experiment.arms.index[1:]
     arms = sorted(arms, key=lambda arm: -_gain(result, f"everybody: {arm}")[0])[:_MOST_BARS]
     gains = [(_blanket(result, arm), _gain(result, f"everybody: {arm}")) for arm in arms]
-    name = "the campaign" if result.from_holdout else "targeting"
+    is_control = result.best_blanket == result.experiment.arms.index[0]
+    name = (
+        "the campaign" if result.from_holdout else "targeting" if is_control else "targeting, on top of that"
+    )
     gains.append((name, (result.gain_over_blanket, *result.gain_interval)))
     ends = [0, *(end for _, gain in gains for end in gain if math.isfinite(end))]
     found = []
