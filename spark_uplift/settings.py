@@ -204,6 +204,14 @@ class CriterionSettings(Settings):
     )
     n_reg: float = parameter(3.0, float, "cts: the parent's weight in an estimate, in rows.", within=(0, 1e9))
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.criterion == "cts" and not self.higher_is_better:
+            raise InputError(
+                "criterion='cts' seeks the highest outcome, so it needs higher_is_better. Use another "
+                "criterion, or turn the outcome round."
+            )
+
 
 @dataclass(frozen=True, kw_only=True)
 class EnsembleSettings(Settings):

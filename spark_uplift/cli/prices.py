@@ -1,4 +1,4 @@
-"""What `evaluate` and `allocate` share: scored input, and the options that put a price on treatments."""
+"""What several commands share: scored input, and the options that put a price on treatments."""
 
 from argparse import Namespace
 from typing import Any
@@ -10,6 +10,7 @@ from spark_uplift.models.scoring import with_scores
 from spark_uplift.policy.effects import measure_roles
 from spark_uplift.tables.table import Table
 
+PREFIX = Option("prefix", str, "Before each scored column's name. The model's unless set.")
 SCORES = [
     Option("model", str, "A folder that train wrote, to score the input with. Else it must hold scores."),
     Option("score_col", str, "The column of predicted effects.", "uplift"),

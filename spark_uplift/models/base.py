@@ -6,6 +6,7 @@ import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
@@ -14,6 +15,7 @@ import pyarrow as pa
 from spark_uplift.bins.features import Binner, Feature
 from spark_uplift.errors import InputError
 from spark_uplift.models.calibration import Calibration
+from spark_uplift.models.drift import Reference, drift
 from spark_uplift.models.formula import (
     BINS,
     Column,
@@ -26,6 +28,7 @@ from spark_uplift.models.formula import (
     sums,
     total,
 )
+from spark_uplift.models.net_gains import best_by_net_gain, given_prices, price_in
 from spark_uplift.models.schema import FORMAT_VERSION, Archive, Training, ensemble_arrays, packed
 from spark_uplift.models.scoring import scoring, with_contributions, with_scores
 from spark_uplift.models.storage import write_saved
@@ -49,6 +52,7 @@ class Model(ABC):
     calibration: Calibration | None = field(default=None, kw_only=True)  # None only in format version 1.
     # By treatment, 0 where a row had no chance of it in the experiment and else 1. None if every row had.
     tried: Ensemble | None = field(default=None, kw_only=True)
+    reference: Reference | None = field(default=None, kw_only=True)  # None only in format version 1.
 
     @abstractmethod
     def formula(self, interval: float | None = None) -> Formula:
@@ -64,15 +68,23 @@ class Model(ABC):
     @property
     def arrays(self) -> dict[str, Any]:
         """What is saved beside the header, by name."""
-        calibration = self.calibration.arrays() if self.calibration else {}
-        return self._own_arrays() | calibration | (ensemble_arrays("tried", self.tried) if self.tried else {})
+        arrays = self._own_arrays()
+        for part in filter(None, (self.calibration, self.reference)):
+            arrays |= part.arrays()
+        return arrays | (ensemble_arrays("tried", self.tried) if self.tried else {})
 
     @classmethod
     def opened(cls, saved: Archive) -> Self:
-        if not saved.has("calibration.limits"):
-            return cls._read(saved)
-        tried = saved.ensemble("tried", saved.n_arms - 1) if saved.has("tried.values") else None
-        return replace(cls._read(saved), calibration=Calibration.read(saved), tried=tried)
+        return replace(
+            cls._read(saved),
+            calibration=Calibration.read(saved) if saved.has("calibration.limits") else None,
+            tried=saved.ensemble("tried", saved.n_arms - 1) if saved.has("tried.values") else None,
+            reference=Reference.read(saved) if saved.has("reference.counts") else None,
+        )
+
+    @property
+    def estimator(self) -> str:
+        return f"Uplift{self.kind.title()}"
 
     @property
     def limits(self) -> tuple[float, float] | None:
@@ -210,22 +222,45 @@ class Model(ABC):
         """Any table, with `uplift_base` and each feature's `contributions`, which sum to `uplift`."""
         return like(df, with_contributions(as_table(df, self.column_kinds), self))
 
-    def to_sql(self, table: str, dialect: str = "spark", interval: float | None = None) -> str:
-        """A SELECT that scores `table`, in spark, duckdb, postgres, bigquery or snowflake SQL."""
+    def drift(self, df: Any) -> "pd.DataFrame":
+        """How far each feature of any table, and each treatment's score, has moved from the training rows."""
+        return drift(as_table(df, self.column_kinds), self)
+
+    def to_sql(
+        self,
+        table: str,
+        dialect: str = "spark",
+        interval: float | None = None,
+        *,
+        value: Any = None,
+        cost: Any = None,
+        conversion_cost: Any = None,
+    ) -> str:
+        """A SELECT that scores `table`, in spark, duckdb, postgres, bigquery or snowflake SQL.
+
+        Given any price, as for `allocate`, `best_arm` is the best by net gain, and `best_net_gain` is added.
+        """
         from spark_uplift.models.sql.query import to_sql
 
         level = self._asked_level(interval)
         formula = self.formula(level if self.intervals_in_sql else None)
-        columns = {self.prefix + name: column for name, column in formula.columns.items()}
+        columns = dict(formula.columns)
+        if prices := given_prices(value=value, cost=cost, conversion_cost=conversion_cost):
+            benefits = [effect if self.higher_is_better else -effect for effect in formula.effects]
+            outcomes, tried = columns["arm_outcome"].terms[1:], columns.get("arm_tried", Column([])).terms
+            best, gain = best_by_net_gain(
+                self.arms, benefits, outcomes, tried, prices, partial(Term, price_in)
+            )
+            columns |= {"best_arm": Column([best], labels=self.arms), "best_net_gain": Column([gain])}
+        columns = {self.prefix + name: column for name, column in columns.items()}
         return to_sql(formula._replace(columns=columns), self.features, table, dialect)
 
     def save(self, path: str | os.PathLike[str], overwrite: bool = False, spark: Any = None) -> None:
         """To a local folder, or any that a `spark` session reaches. The Spark ML model's `load` opens it too."""
-        estimator = f"Uplift{self.kind.title()}"
         metadata = {
-            "class": f"spark_uplift.estimators.{estimator}Model",
+            "class": f"spark_uplift.estimators.{self.estimator}Model",
             "timestamp": round(time.time() * 1000),
-            "uid": f"{estimator}_{uuid.uuid4().hex[-12:]}",
+            "uid": f"{self.estimator}_{uuid.uuid4().hex[-12:]}",
             "paramMap": {name: value for name, value in self.training.settings.items() if value is not None},
             "defaultParamMap": {},
             "spark_uplift": {"format_version": FORMAT_VERSION},

@@ -1,7 +1,7 @@
 """A model's scores, or its features' contributions to them, as columns of a table."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
 
@@ -37,7 +37,7 @@ class Inputs:
     casts: dict[str, Callable[[pa.Array], pa.Array]]
 
     @classmethod
-    def of(cls, table: Table, model: Any) -> "Inputs":
+    def of(cls, table: Table, model: Any, every_column: bool = False) -> "Inputs":
         used = {model.features[feature].column for feature in used_features(model.all_trees)}
         reads, casts = {}, dict[str, Any]()
         for position, column in enumerate(model.binner.columns):
@@ -50,7 +50,7 @@ class Inputs:
                 casts[str(position)] = _as_days  # pandas has no type of its own for dates.
             else:
                 column.require_kind(field.kind)
-            if column.name in used or column.kind == "array" or not (used or position):
+            if every_column or column.name in used or column.kind == "array" or not (used or position):
                 reads[str(position)] = Plain(field.name)
         return cls(len(model.binner.columns), reads, casts)
 
@@ -73,7 +73,9 @@ def _model_facts(model: Any) -> dict[str, Any]:
     roles = {
         role: names for role, names in training.settings.items() if role.endswith(("_col", "_cols")) and names
     }
-    reading = {"higher_is_better": model.higher_is_better, "prefix": model.prefix}
+    leading = sorted(zip(training.importances, model.features, strict=True), key=lambda pair: -pair[0])[:10]
+    importances = {feature.name: share for share, feature in leading if share}
+    reading = {"higher_is_better": model.higher_is_better, "importances": importances}
     return roles | reading | {name: list(values) for name, values in facts.items()}
 
 
@@ -84,18 +86,19 @@ def _scores(model: Any, inputs: Inputs, names: Sequence[str], batch: Batch) -> l
 
 def scoring(table: Table, model: Any) -> tuple[Reads, Callable[[Batch], list[np.ndarray]], list[NewColumn]]:
     """What `Table.with_columns` takes."""
-    names, arms, facts = model.score_names(model.interval), model.arms, _model_facts(model)
-    special = {
-        "best_arm": NewColumn("best_arm", labels=arms),
-        "arm_uplift": NewColumn("arm_uplift", keys=arms[1:], facts=facts),
-        "arm_outcome": NewColumn("arm_outcome", keys=arms),
-        "arm_tried": NewColumn("arm_tried", keys=arms[1:]),
-        "leaf": NewColumn("leaf", np.int32),
-    }
-    added = [special.get(name) or NewColumn(name, facts=facts) for name in names]
-    added = [replace(column, name=model.prefix + column.name) for column in added]
+    columns, facts = model.formula(model.interval).columns, _model_facts(model)
+    added = [
+        NewColumn(
+            model.prefix + name,
+            np.int32 if column.integer else np.float64,
+            column.labels,
+            column.keys,
+            facts if "uplift" in name or name == "action" else {},
+        )
+        for name, column in columns.items()
+    ]
     inputs = Inputs.of(table, model)
-    return inputs.reads, partial(_scores, model, inputs, names), added
+    return inputs.reads, partial(_scores, model, inputs, list(columns)), added
 
 
 def with_scores(table: Table, model: Any) -> Table:

@@ -8,6 +8,7 @@ import numpy as np
 
 from spark_uplift.models.base import Model
 from spark_uplift.models.formula import Column, Formula, possible_level, sums
+from spark_uplift.models.net_gains import best_by_net_gain, given_prices, price_in
 from spark_uplift.models.rules import node_rules
 from spark_uplift.models.schema import Archive, require, trees_arrays
 from spark_uplift.numerics.statistics import t_quantiles
@@ -128,15 +129,23 @@ class TreeModel(Model):
             for node in self._depth_first
         ]
 
-    def segments(self, interval: float | None = None) -> "pd.DataFrame":
+    def segments(
+        self,
+        interval: float | None = None,
+        *,
+        value: Any = None,
+        cost: Any = None,
+        conversion_cost: Any = None,
+    ) -> "pd.DataFrame":
         """One row for each leaf: its rule, its rows in each arm, and each treatment's effect and interval.
 
         `uplift`, `uplift_lower` and `uplift_upper` are those of the best treatment. With several
-        treatments, each also has its own three columns.
+        treatments, each also has its own three columns. Given any price, `best_arm` is the best by net gain, and
+        `best_net_gain` is added.
         """
         import pandas as pd
 
-        segments = []
+        segments, prices = [], given_prices(value=value, cost=cost, conversion_cost=conversion_cost)
         for node in self.outline(interval):
             if node.leaf is None:
                 continue
@@ -149,7 +158,11 @@ class TreeModel(Model):
                 "rows": sum(node.rows),
                 "control_outcome": node.control,
             }
-            row["best_arm"] = self.arms[best + 1 if benefits[best] > 0 and tried[best] else 0]
+            outcomes = node.control + np.array(node.effect)
+            arm, gain = best_by_net_gain(
+                self.arms, list(benefits), list(outcomes), list(tried), prices, price_in
+            )
+            row |= {"best_arm": self.arms[arm]} | ({"best_net_gain": float(gain)} if prices else {})
             named = [(f"_{arm}", k) for k, arm in enumerate(self.arms[1:]) if len(self.arms) > 2]
             for suffix, k in [("", best), *named]:
                 names = (f"uplift{suffix}", f"uplift_lower{suffix}", f"uplift_upper{suffix}")
@@ -163,7 +176,13 @@ class TreeModel(Model):
         """The tree as a matplotlib Figure."""
         from spark_uplift.report.tree_plot import plot_tree
 
-        return plot_tree(self.outline(interval), self.arms)
+        return plot_tree(
+            self.outline(interval),
+            self.arms,
+            self.higher_is_better,
+            self.training.settings["outcome_col"],
+            self.training.binary,
+        )
 
     def _remarks(self) -> list[str]:
         settings, level = self.training.settings, f"{100 * self._level(None):g}%"

@@ -97,7 +97,11 @@ class Choices:
 
     @property
     def rules(self) -> list[Rule]:
-        return self.effects.rules + self.prices.rules + (self.limits.rules if self.limits else [])
+        return list(
+            dict.fromkeys(
+                [*self.effects.rules, *self.prices.rules, *(self.limits.rules if self.limits else ())]
+            )
+        )
 
     def _nets_and_costs(self, batch: Batch) -> tuple[np.ndarray, np.ndarray]:
         require(self.rules, batch)

@@ -7,8 +7,9 @@ from typing import Any, Self
 
 import numpy as np
 
-from spark_uplift.errors import InputError, listing, suggestion
+from spark_uplift.errors import InputError
 from spark_uplift.experiment.arms import arm_name
+from spark_uplift.models.net_gains import by_treatment
 from spark_uplift.settings import MAX_ARMS, checked_setting
 from spark_uplift.tables.expressions import Entry, Expression, Plain, Position
 from spark_uplift.tables.rules import Rule, Within, bounded, values_in
@@ -150,15 +151,6 @@ def position_among(table: Table, name: str, labels: Sequence[str]) -> Position |
         )
     except ValueError:
         return None
-
-
-def by_treatment(name: str, given: Mapping[Any, Any], treatments: Sequence[str]) -> list[Any]:
-    named = {arm_name(arm): value for arm, value in given.items()}
-    for arm in named.keys() - set(treatments):
-        raise InputError(f"{name} names {arm!r}, which is not a treatment. {suggestion(arm, treatments)}")
-    if missing := [arm for arm in treatments if arm not in named]:
-        raise InputError(f"{name} lacks {listing(missing)}. Give an entry for every treatment.")
-    return [named[arm] for arm in treatments]
 
 
 def among_tried(values: np.ndarray, tried: np.ndarray) -> np.ndarray:

@@ -8,8 +8,9 @@ import numpy as np
 
 from spark_uplift.errors import InputError
 from spark_uplift.experiment.arms import arm_name
-from spark_uplift.policy.effects import LARGEST, by_treatment, entry_rules, is_map, measure_roles
-from spark_uplift.settings import MAX_ARMS, checked_number
+from spark_uplift.models.net_gains import amounts_of
+from spark_uplift.policy.effects import LARGEST, entry_rules, is_map, measure_roles
+from spark_uplift.settings import MAX_ARMS
 from spark_uplift.tables.expressions import Expression, Plain
 from spark_uplift.tables.rules import Rule, bounded, values_in
 from spark_uplift.tables.table import SCALAR_KINDS, Batch, Table
@@ -84,21 +85,11 @@ class Prices:
     ) -> Self:
         rules: list[Rule] = []
 
-        def read(name: str, amount: Amount) -> float | Expression:
-            if not isinstance(amount, str):
-                return checked_number(name, amount)
-            rules.extend(bounded(table, amount, LARGEST, signed=False))
-            return table.number(amount)
+        def read(name: str) -> Expression:
+            rules.extend(bounded(table, name, LARGEST, signed=False))
+            return table.number(name)
 
-        def read_each(name: str, amounts: AmountByArm) -> Amounts:
-            if not isinstance(amounts, Mapping):
-                return [read(name, amounts)] * (len(arms) - 1)
-            amounts = {
-                arm: amount for arm, amount in amounts.items() if (arm_name(arm), amount) != (arms[0], 0)
-            }
-            return [read(name, amount) for amount in by_treatment(name, amounts, arms[1:])]
-
-        worth, upfront = [read("value", value)], read_each("cost", cost)
+        worth, upfront = amounts_of("value", value, arms, read)[:1], amounts_of("cost", cost, arms, read)
         if conversion_cost is None:
             return cls(worth, upfront, [], [], rules)
         if not is_map(table, f"{prefix}arm_outcome"):
@@ -107,7 +98,7 @@ class Prices:
                 "transform adds. Keep that column, or put the expected cost in a column and pass it as cost."
             )
         discounts, outcomes = (
-            read_each("conversion_cost", conversion_cost),
+            amounts_of("conversion_cost", conversion_cost, arms, read),
             entry_rules(table, f"{prefix}arm_outcome", arms[1:]),
         )
         return cls(worth, upfront, discounts, [rule.reads[0] for rule in outcomes], rules + outcomes)

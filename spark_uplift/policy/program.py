@@ -187,7 +187,7 @@ class _Classes(NamedTuple):
         return self.gains - (shadow @ self.usage).reshape(self.gains.shape)
 
     def closest(self, shadow: np.ndarray) -> np.ndarray:
-        """The classes, from the one whose rows' best arm wins by least. An arm that none of them can get is no rival."""
+        """The classes, from the one whose best arm wins by least. An arm that no row can get is no rival."""
         reduced = self._reduced(shadow)
         reduced[:, 1:][self.gains[:, 1:] == 0] = -np.inf
         second, best = np.sort(reduced)[:, -2:].T

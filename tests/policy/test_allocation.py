@@ -26,7 +26,7 @@ def ids_by_action(df):
 
 def test_without_a_budget_each_row_gets_its_best_net_arm(scored):
     audience = allocate(scored, cost={"mail": 0.505, "call": 2.01}, value=10)
-    assert audience.columns == [*scored.columns, "action"]
+    assert audience.columns == [*scored.columns, "action", "net_gain"]
     expected = {"none": range(51), "mail": range(51, 151), "call": range(151, 200)}
     assert ids_by_action(audience) == {arm: list(ids) for arm, ids in expected.items()}
 

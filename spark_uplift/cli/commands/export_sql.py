@@ -9,6 +9,7 @@ from typing import Any
 from spark_uplift.cli.job import open_model
 from spark_uplift.cli.locations import document
 from spark_uplift.cli.options import ENGINE, MODEL, OVERWRITE, Option
+from spark_uplift.cli.prices import PREFIX, PRICES, prices_of
 
 OPTIONS = [
     replace(MODEL, positional=True),
@@ -16,13 +17,15 @@ OPTIONS = [
     Option("dialect", str, "spark, duckdb, postgres, bigquery or snowflake.", "spark"),
     Option("output", str, "A local file for the query. It is printed unless this is set."),
     OVERWRITE,
+    PREFIX,
+    *PRICES,
     *ENGINE,
 ]
 
 
 def run(args: Namespace) -> dict[str, Any]:
     file = document(args, "query")
-    query = open_model(args).to_sql(args.table, args.dialect)
+    query = open_model(args).with_prefix(args.prefix).to_sql(args.table, args.dialect, **prices_of(args))
     n_bytes = len(query.encode())
     if file:
         file.write(query + "\n", args.overwrite)

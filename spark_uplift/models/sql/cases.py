@@ -14,7 +14,7 @@ def value_name(feature: int) -> str:
     return f"_uplift_x{feature}"
 
 
-def _condition(dialect: Dialect, feature: Feature, x: str, chosen: np.ndarray) -> str:
+def condition(dialect: Dialect, feature: Feature, x: str, chosen: np.ndarray) -> str:
     """True where x is in a chosen bin. It is never true for a missing x."""
     cuts, chosen = feature.keys, chosen[1 : feature.n_bins]
     if chosen.all() or not chosen.any():
@@ -46,7 +46,7 @@ def case_sums(dialect: Dialect, features: Sequence[Feature], ensemble: Ensemble)
         feature, right, left = trees.nodes["feature"][node], trees.right_bins(node), int(trees.left[node])
         # A comparison with NULL is not true, so the side that takes missing values is the ELSE.
         chosen, then, otherwise = (~right, left, left + 1) if right[MISSING_BIN] else (right, left + 1, left)
-        splits[node] = _condition(dialect, features[feature], value_name(feature), chosen), then, otherwise
+        splits[node] = condition(dialect, features[feature], value_name(feature), chosen), then, otherwise
 
     def expression(node: int, values: np.ndarray) -> str:
         branches = ""

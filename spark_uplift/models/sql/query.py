@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from spark_uplift.bins.features import Feature
 from spark_uplift.errors import InputError
 from spark_uplift.models.formula import Formula, ensembles, ordered, output
+from spark_uplift.models.net_gains import price_in
 from spark_uplift.models.sql.arithmetic import Stage, scoring_stages
 from spark_uplift.models.sql.arrays import WALKERS
 from spark_uplift.models.sql.cases import case_sums, value_name
@@ -56,6 +57,12 @@ def _summing_stages(dialect: Dialect, features: Sequence[Feature], summed: list[
     return [values, slots, leaves | walker.take_constants(), _named(sums)]
 
 
+def _price(dialect: Dialect, name: str, column: str) -> str:
+    """A row whose price is missing or negative gains nothing. SQL has no way to refuse it."""
+    number = dialect.without_nan.format(f"CAST({dialect.column(column)} AS {dialect.double})")
+    return f"CASE WHEN {number} >= 0 THEN {number} ELSE {dialect.number(0 if name == 'value' else 1e100)} END"
+
+
 def _select(row: str, stage: Stage, source: str) -> str:
     columns = [row, *(text if text == name else f"{text} AS {name}" for name, text in stage.items())]
     return "SELECT\n  " + ",\n  ".join(columns) + f"\nFROM {source}"
@@ -72,6 +79,10 @@ def to_sql(formula: Formula, features: Sequence[Feature], table: str, dialect_na
         if term.function is output
     }
     summing = _summing_stages(dialect, features, list(summed.values()))
+    for term in filter(lambda term: term.function is price_in, ordered(formula.results)):
+        sums[term] = name = f"_uplift_price{len(sums)}"
+        for number, stage in enumerate(summing):  # Only the first can read the table.
+            stage[name] = name if number else _price(dialect, *term.arguments)
     *stages, scores = [stage for stage in summing if stage] + scoring_stages(dialect, formula, sums)
     named = []
     for number, stage in enumerate(stages, 1):
