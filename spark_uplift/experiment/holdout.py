@@ -27,4 +27,4 @@ def with_holdout(table: Table, roles: AnyRoles) -> AnyRoles:
             "held-out row can be compared with. Keep that column."
         )
     others = [name for name in roles.adjust_cols or () if name.casefold() != PLANNED]
-    return replace(roles, propensity_col=None, adjust_cols=[*others, PLANNED])
+    return replace(roles, propensity_col=None, adjust_cols=[*others, PLANNED], randomized=True)
