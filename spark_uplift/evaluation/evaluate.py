@@ -26,6 +26,7 @@ from spark_uplift.policy.effects import (
     measure_roles,
     model_facts,
     prefix_of,
+    uses_arm_uplift,
 )
 from spark_uplift.policy.prices import Amount, AmountByArm, Prices, refuse_recorded_cost
 from spark_uplift.settings import USUAL_LEVEL, Roles, checked_setting, checked_value, column_roles
@@ -105,13 +106,15 @@ def evaluate(
     roles = column_roles(given) | measure_roles(score_col, compare_col, *prices)
     table = as_table(scored, roles | ({action_col: "arm"} if action_col else {}))
     actions = PLANNED if table.has(PLANNED) else action_col
-    lacks_score = (
-        bool(actions) and score_col == "uplift" and not table.has("uplift")
-    )  # Rules give only actions.
+    # Rules give actions, and no score.
+    lacks_score = bool(actions) and score_col == "uplift" and not table.has("uplift")
     score_col = actions if actions and lacks_score else score_col
-    fold_col = fold_col or model_facts(table, score_col).get("fold_col")
+    fold_col = fold_col or known_folds(table, score_col)
     with table.progress("evaluate") as progress:
         study = Study(table, model_roles(table, given, score_col, adjust), level, progress, adjust)
+        study.from_holdout &= (
+            not fold_col
+        )  # Scores learned from the campaign itself are judged as any others.
         action_col = _judged_actions(study, action_col)
         score_col = action_col if action_col and lacks_score else score_col
         outputs = [score_col, compare_col, action_col, fold_col]
@@ -123,6 +126,16 @@ def evaluate(
             warnings.warn(note, stacklevel=2)
             result.notes.insert(0, note)
         return replace(result, currency=currency, experiment=replace(result.experiment, labels=words))
+
+
+def known_folds(table: Table, score_col: ScoreColumns) -> str | None:
+    """The column of folds that `cross_predict` added. In a text file, only its name is left to go by."""
+    facts, usual = model_facts(table, score_col), f"{prefix_of(table, score_col)}fold"
+    return (
+        facts.get("fold_col")
+        if facts or not (uses_arm_uplift(table, score_col) and table.has(usual))
+        else usual
+    )
 
 
 def _judged_actions(study: Study, action_col: str | None) -> str | None:
@@ -141,10 +154,7 @@ def _checked_labels(labels: Any) -> dict[str, str]:
     if not isinstance(labels, Mapping):
         raise InputError(f"labels must be a dict, such as {{'rows': 'customers'}}, not {labels!r}.")
     return {
-        arm_name(checked_value("A key of labels", name, object, (), None)): checked_value(
-            "A label", own, str, (), None
-        )
-        for name, own in labels.items()
+        arm_name(name): checked_value("Each of labels", own, str, (), None) for name, own in labels.items()
     }
 
 

@@ -4,12 +4,12 @@ from dataclasses import dataclass, fields
 from typing import Any, Self
 
 from spark_uplift.errors import InputError
-from spark_uplift.evaluation.evaluate import model_roles
+from spark_uplift.evaluation.evaluate import known_folds, model_roles
 from spark_uplift.evaluation.offers import Offers, fold_rule, true_effects
 from spark_uplift.evaluation.policies import Policies
 from spark_uplift.evaluation.results import whole_percent
 from spark_uplift.evaluation.study import Study, given_roles
-from spark_uplift.policy.effects import Effects, measure_roles, model_facts
+from spark_uplift.policy.effects import Effects, measure_roles
 from spark_uplift.settings import USUAL_LEVEL, Roles, parameter
 from spark_uplift.spark_ml import Evaluator, Stage, documented
 from spark_uplift.tables.frames import as_table
@@ -65,7 +65,7 @@ class UpliftEvaluator(Evaluator, Stage):
                 raise InputError(
                     "The metric mse needs the true effects, in true_uplift or true_uplift_<arm>."
                 )
-            fold_col = model_facts(table, score_col).get("fold_col")
+            fold_col = known_folds(table, score_col)
             fold = fold_rule(table, fold_col) if fold_col else None
             measures = study.measure(Offers(study.experiment, score, truth, fold=fold, sign=score.sign))
         if metric == "uplift_at_k":

@@ -31,7 +31,7 @@ FEWEST_UNITS = 2.5  # Effective ids on each side of a finding.
 # The verdict may be wrong by half the level's error rate, so findings about parts of the rows get a third.
 _PARTS_TESTS = 3
 # A rate is given the variance of at least this many events, so that none in n rows reaches about 3 / n.
-_FEWEST_EVENTS = 2.5
+FEWEST_EVENTS = 2.5
 # Each of two folds is both a teacher and a pupil of the other, which can double a variance under the null.
 _OUT_OF_FOLD = 2
 SIDES, EVENTS = slice(0, 2), slice(2, 4)  # The columns of `Weighed.described`.
@@ -112,7 +112,7 @@ class Measures:
 
     def unseen(self, rows: np.ndarray, events: np.ndarray, outcome: str) -> np.ndarray:
         """What the variance of a difference in means lacks where a side has next to no events."""
-        lacking = np.maximum(_FEWEST_EVENTS - self._rarer(rows, events), 0)
+        lacking = np.maximum(FEWEST_EVENTS - self._rarer(rows, events), 0)
         return (
             ratio(lacking, np.square(rows, dtype=float)).sum(axis=-1)
             * self.counts.survey.event_squares[outcome]

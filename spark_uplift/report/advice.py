@@ -125,6 +125,8 @@ def reasons(result: Any) -> list[str]:
         largest = sorted(given, key=given.__getitem__, reverse=True)[:_MOST_BARS]
         parts = [f"“{label(check, arm)}” to {findings.percent(given[arm])}" for arm in largest]
         sentences.append(f"It gives {' and '.join(parts)}{', among others' * (len(given) > _MOST_BARS)}.")
+    if recommendation == "treat_all" and result.beats_random and not result.action_col:
+        sentences.append("If you can treat only some, start with the model's favourites.")
     if recommendation == "treat_all" and result.action_col and _is_priced(result):
         sentences.append("No budget was applied to the blanket policy.")
     if recommendation == "undecided":

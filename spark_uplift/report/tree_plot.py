@@ -1,7 +1,7 @@
 """A picture of a tree: the root on the left, and each leaf on its own line beside its effects."""
 
 from collections.abc import Sequence
-from textwrap import fill
+from textwrap import fill, shorten
 from typing import Any, NamedTuple
 
 from matplotlib import colormaps
@@ -47,6 +47,7 @@ def _layout(nodes: Sequence[OutlineNode]) -> tuple[list[float], list[list[int]]]
 class _Outcome(NamedTuple):
     sign: int  # -1 where lower is better.
     units: Units
+    actions: Sequence[str]  # By leaf, for a tree of rules.
 
     def colour(self, node: OutlineNode) -> str:
         worst, best = (node.lower, node.upper)[:: self.sign]
@@ -54,8 +55,14 @@ class _Outcome(NamedTuple):
             return HELPED
         return HARMED if all(self.sign * end < 0 for end in best) else MUTED
 
-    def effect(self, node: OutlineNode) -> str:
-        """Of the best treatment that the node's rows had."""
+    def summary(self, node: OutlineNode) -> str:
+        """A rule's action, or else the effect of the best treatment that the node's rows had."""
+        if self.actions:
+            return (
+                ""
+                if node.leaf is None
+                else literal(shorten(f"give {self.actions[node.leaf]}", 26, placeholder=" …"))
+            )
         had = [effect for effect, rows in zip(node.effect, node.rows[1:], strict=True) if rows] or node.effect
         best = max(had, key=lambda effect: self.sign * effect)
         return f"{'best ' * (len(node.effect) > 1)}effect {self.units.number(best, '+')}"
@@ -70,14 +77,15 @@ def _draw_branches(axes: Axes, nodes: Sequence[OutlineNode], width: int, outcome
             axes.plot([node.depth, node.depth + 0.5], [line, line], color=MUTED, linewidth=1)
         if below:
             axes.plot([end, end], [lines[below[0]], lines[below[-1]]], color=MUTED, linewidth=1)
-        kind = "" if below else "split further, " if node.leaf is None else f"leaf {node.leaf}, "
+        end_name = "rule" if outcome.actions else "leaf"
+        kind = "" if below else "split further, " if node.leaf is None else f"{end_name} {node.leaf}, "
         condition = literal(fill(node.condition, 22, max_lines=2, placeholder=" …"))
         box = {
             "boxstyle": "round,pad=0.35",
             "facecolor": "white",
             "edgecolor": MUTED if below else outcome.colour(node),
         }
-        label = f"{condition}\n{kind}{sum(node.rows):,} rows\n{outcome.effect(node)}"
+        label = f"{condition}\n{kind}{sum(node.rows):,} rows\n{outcome.summary(node)}".rstrip()
         axes.text(node.depth + 0.5, line, label, ha="center", va="center", fontsize=8, color=INK, bbox=box)
     axes.set_xlim(0, width)
     axes.axis("off")
@@ -120,8 +128,12 @@ def plot_tree(
     higher_is_better: bool = True,
     outcome: str = "",
     binary: bool = False,
+    actions: Sequence[str] = (),
 ) -> Picture:
-    """Draw a depth-first outline. A tree too large to read is cut at the deepest level that fits."""
+    """Draw a depth-first outline. A tree too large to read is cut at the deepest level that fits.
+
+    With each leaf's `actions`, the outline's effects are net gains.
+    """
     depth = _readable_depth(outline)
     nodes = [node for node in outline if node.depth <= depth]
     ends = [node for node in nodes if node.depth == depth or node.leaf is not None]
@@ -129,12 +141,11 @@ def plot_tree(
     figure = Picture(figsize=(sum(widths), 1.1 + 0.78 * len(ends)), layout="constrained", facecolor="white")
     branches, effects = figure.subplots(1, 2, sharey=True, width_ratios=widths)
     units = Units.of((effect for node in nodes for effect in node.effect), binary)
-    reading = _Outcome(1 if higher_is_better else -1, units)
+    reading = _Outcome(1 if higher_is_better else -1, units, actions)
     _draw_branches(branches, nodes, depth + 1, reading)
     _draw_effects(effects, ends, arms[1:], reading)
-    x_label = (
-        f"Effect{f' on {outcome}' * bool(outcome)} over “{arms[0]}”{', in points' * binary}, with interval"
-    )
+    what = "Net gain per row" if actions else f"Effect{f' on {outcome}' * bool(outcome)} over “{arms[0]}”"
+    x_label = f"{what}{', in points' * binary}, with interval"
     effects.set_xlabel(literal(fill(x_label, 44)), color=MUTED, fontsize=9)
     effects.set_ylim(len(ends) - 0.45, -0.55)
     return figure
