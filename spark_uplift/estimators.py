@@ -25,13 +25,15 @@ class _UpliftModel(Model, Stage):
                 f"This is a {local.kind} model, not a {self.kind} one. Load it with {wanted}.load."
             )
         self._trained = local
+        self._setDefault(prefix=local.prefix)
         if "interval" in self.get_params():
             self._setDefault(interval=local.interval)
 
     @property
     def local(self) -> Any:
-        """The same model without Spark ML. `interval` is the one parameter that still acts after fitting."""
-        return self._trained.with_interval(self.get_params().get("interval"))
+        """The same model without Spark ML. `interval` and `prefix` are the parameters that act after fitting."""
+        params = self.get_params()
+        return self._trained.with_interval(params.get("interval")).with_prefix(params["prefix"])
 
     def _transform(self, dataset: Any) -> Any:
         return self.local.transform(dataset)
