@@ -1,6 +1,8 @@
 import numpy as np
 import pandas as pd
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from pyspark.sql import functions as F
 
 from spark_uplift import InputError, train_test_split
@@ -64,3 +66,25 @@ def test_the_rows_held_out_are_those_that_the_first_release_held_out_in_spark(id
     number = np.arange(40)
     rows = pd.DataFrame({"number": number, "text": [f"customer-{i}" for i in number], "x": number % 4 * 1.5})
     assert train_test_split(rows, 0.3, id_col, seed)[1].number.tolist() == held_out
+
+
+@given(st.integers(1, 3000), st.floats(0.05, 0.95), st.integers(0, 99), st.sampled_from([None, "id"]))
+def test_each_stratum_gives_its_share_to_within_one(n_rows, share, seed, id_col):
+    ids = np.random.default_rng(seed).integers(n_rows, size=n_rows)
+    frame = pd.DataFrame(
+        {"id": ids, "arm": np.where(ids % 7, "a", None), "won": np.where(ids % 5, np.nan, ids % 3)}
+    )
+    train, test = train_test_split(frame, share, id_col, seed, stratify_cols=["arm", "won"])
+    assert pd.concat([train, test]).sort_index().equals(frame)
+    frame["held_out"] = frame.index.isin(test.index)
+    units = frame.drop_duplicates() if id_col else frame
+    assert id_col is None or units.id.is_unique
+    counts = units.fillna({"arm": "", "won": -1}).groupby(["arm", "won"]).held_out.agg(["sum", "size"])
+    assert (abs(counts["sum"] - share * counts["size"]) < 1).all()
+
+
+def test_an_id_cannot_be_in_two_strata():
+    with pytest.raises(InputError, match="rows of an id differ in stratify_cols"):
+        train_test_split(
+            pd.DataFrame({"id": [1, 1, 2], "won": [0, 1, 1]}), id_col="id", stratify_cols=["won"]
+        )
