@@ -1,7 +1,7 @@
 """What an option is, and the options that several commands share."""
 
 from argparse import Namespace
-from dataclasses import dataclass, replace
+from dataclasses import Field, dataclass, replace
 from typing import Any
 
 from spark_uplift.settings import PARAMETERS, USUAL_LEVEL, Roles
@@ -36,14 +36,14 @@ def flag_of(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def _option_of(name: str) -> Option:
-    about, default = PARAMETERS[name].metadata, PARAMETERS[name].default
-    return Option(name, about["kind"], about["doc"], default, name == "feature_cols", about["choices"])
+def option_of(spec: Field[Any]) -> Option:
+    name, about = spec.name, spec.metadata
+    return Option(name, about["kind"], about["doc"], spec.default, name == "feature_cols", about["choices"])
 
 
 def setting_options(*names: str) -> list[Option]:
     """Options for training parameters, from their one declaration."""
-    return list(map(_option_of, names))
+    return [option_of(PARAMETERS[name]) for name in names]
 
 
 def optional(options: list[Option]) -> list[Option]:

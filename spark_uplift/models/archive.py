@@ -7,12 +7,13 @@ from spark_uplift.errors import InputError
 from spark_uplift.models.base import Model
 from spark_uplift.models.boosting import BoostingModel
 from spark_uplift.models.forest import ForestModel
+from spark_uplift.models.policy_tree import PolicyModel
 from spark_uplift.models.schema import FORMAT_VERSION, READABLE_VERSIONS, Archive, packed
 from spark_uplift.models.storage import read_saved
 from spark_uplift.models.tree import TreeModel
 
 MODEL_CLASSES: dict[str, type[Model]] = {
-    model.kind: model for model in (TreeModel, ForestModel, BoostingModel)
+    model.kind: model for model in (TreeModel, ForestModel, BoostingModel, PolicyModel)
 }
 
 
