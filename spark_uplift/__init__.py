@@ -8,6 +8,8 @@ __version__ = "0.1.0"
 # Names load on first use: executors import only what a task needs, and a command only what it runs.
 _HOME_OF = {
     "InputError": "errors",
+    "PolicyTree": "estimators",
+    "PolicyTreeModel": "estimators",
     "UpliftBoosting": "estimators",
     "UpliftBoostingModel": "estimators",
     "UpliftForest": "estimators",
@@ -17,9 +19,14 @@ _HOME_OF = {
     "UpliftEvaluator": "evaluation.evaluator",
     "allocate": "policy.allocation",
     "check_experiment": "evaluation.check",
+    "compare": "evaluation.comparison",
+    "cross_predict": "evaluation.cross_prediction",
+    "effect_scores": "evaluation.effect_scores",
     "evaluate": "evaluation.evaluate",
+    "group_effects": "evaluation.group_effects",
     "load": "models.archive",
     "log_to_mlflow": "tracking",
+    "plan_test": "evaluation.planning",
     "rank_features": "evaluation.feature_ranking.features",
     "train_test_split": "experiment.split",
 }

@@ -13,6 +13,7 @@ from spark_uplift.errors import InputError, suggestion
 COMMANDS = (
     *("demo", "generate", "split", "train", "score", "show"),
     *("check", "evaluate", "allocate", "rank-features", "export-sql"),
+    *("plan-test", "group-effects", "effect-scores", "cross-predict", "compare", "policy-tree"),
 )
 
 
