@@ -18,7 +18,7 @@ from spark_uplift.booster.losses import weights_of
 from spark_uplift.errors import InputError
 from spark_uplift.evaluation.delta_method import Confidence, Figure, figures, of_cells, tally
 from spark_uplift.evaluation.effect_scores import roles_among
-from spark_uplift.evaluation.measures import FEWEST_FOR_VERDICT, FEWEST_UNITS
+from spark_uplift.evaluation.measures import FEWEST_EVENTS, FEWEST_FOR_VERDICT, FEWEST_UNITS
 from spark_uplift.experiment.groups import Groups
 from spark_uplift.experiment.holdout import with_holdout
 from spark_uplift.experiment.scan import ID_GROUPS, Experiment, scan
@@ -30,7 +30,6 @@ from spark_uplift.tables.snapshot import Summary, merge_summaries
 from spark_uplift.tables.table import Batch, Table
 
 _MOST_EFFECTS = 2_000  # Groups times treatments.
-_FEWEST_EVENTS = 2.5  # A rate is given the variance of at least this many.
 _ROUNDING = 1e-12  # Of the outcome's range.
 _COLUMNS = (
     *("treatment", "rows", "treated_rows", "control_rows", "control_outcome"),
@@ -99,7 +98,7 @@ def _estimate(
     events = events * effective / rows
     rarer = np.minimum(events, effective - events) if facts.binary else events
     effect = replace(
-        effect, unseen=facts.binary * (np.maximum(_FEWEST_EVENTS - rarer, 0) / effective**2).sum()
+        effect, unseen=facts.binary * (np.maximum(FEWEST_EVENTS - rarer, 0) / effective**2).sum()
     )
     confidence = replace(confidence, n_units=int(rows.sum() if "products" in own else ID_GROUPS))
     margin = float(confidence.margin(effect, variance=(variance := effect.variance())))

@@ -160,36 +160,27 @@ class PolicyModel(Model):
 
     def plot(self) -> Any:
         """The rules as a matplotlib Figure, with each treatment's net gain and the action beside each."""
-        from spark_uplift.report.style import INK, literal
         from spark_uplift.report.tree_plot import plot_tree
 
         known, leaves, worded = self.estimates, self._leaves, node_rules(self.trees, self.features)
-        gains, n_rows = np.nan_to_num(self._figures()[:, :, 0, 1:]), sum(self.training.rows)
+        gains, lower, upper = np.nan_to_num(self._figures()[:, :, 0, 1:]).tolist()
+        # Dealt evenly to the arms: the picture shows only their total, and leaves out an arm with none.
+        rows = np.outer(known.shares * sum(self.training.rows), np.linspace(0, 1, len(self.arms) + 1))
         outline = [
             OutlineNode(
-                int(self.trees.depth[node]),
-                *worded[node],
-                tuple(
-                    np.diff(np.linspace(0, known.shares[node] * n_rows, len(self.arms) + 1).round()).astype(
-                        int
-                    )
-                ),
-                0.0,
-                *map(tuple, gains[:, node].tolist()),
-                leaves.index(node) if node in leaves else None,
+                depth=int(self.trees.depth[node]),
+                condition=worded[node][0],
+                rule=worded[node][1],
+                rows=tuple(np.diff(rows[node].round().astype(int)).tolist()),
+                control=0.0,
+                effect=gains[node],
+                lower=lower[node],
+                upper=upper[node],
+                leaf=leaves.index(node) if node in leaves else None,
             )
             for node in self._paths
         ]
-        figure = plot_tree(outline, self.arms)
-        axes = figure.axes[1]
-        axes.set_xlabel("Net gain per row, with interval", color=axes.xaxis.label.get_color(), fontsize=9)
-        for line, action in enumerate(known.actions[leaves]):
-            style = {"color": INK, "fontsize": 9, "va": "center", "weight": "bold" if action else "normal"}
-            axes.text(
-                1.25, line, literal(f"→ {self.arms[action]}"), transform=axes.get_yaxis_transform(), **style
-            )
-        figure.set_figwidth(figure.get_figwidth() + 0.3 + 0.08 * max(map(len, self.arms)))
-        return figure
+        return plot_tree(outline, self.arms, actions=[self.arms[arm] for arm in known.actions[leaves]])
 
     def to_sql(self, table: str | None = None, dialect: str = "spark", *given: Any, **prices: Any) -> str:
         """A SELECT that adds `action` to `table`, or without one the CASE expression alone."""
