@@ -1,17 +1,15 @@
 """Choosing an action for each row, for the most expected net value within a budget."""
 
-import operator
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import numpy as np
 
 from spark_uplift.errors import InputError, listing, refuse_taken
 from spark_uplift.experiment.arms import arm_name
 from spark_uplift.experiment.holdout import HELD_OUT, PLANNED, PROBABILITY
-from spark_uplift.numerics.sums import sums_by
 from spark_uplift.policy.effects import (
     Effects,
     ScoreColumns,
@@ -26,15 +24,12 @@ from spark_uplift.policy.effects import (
 from spark_uplift.policy.knapsack import Cutoffs, Options, find_cutoffs, list_steps
 from spark_uplift.policy.limits import Limits
 from spark_uplift.policy.prices import Amount, AmountByArm, Prices, refuse_recorded_cost
-from spark_uplift.settings import Roles, checked_number, checked_setting
-from spark_uplift.tables.expressions import Drawn, Hash, Plain, Position, Stored
+from spark_uplift.settings import Roles, checked_number, checked_setting, checked_value
+from spark_uplift.tables.expressions import Drawn, Hash, Plain, Stored
 from spark_uplift.tables.frames import as_table, like
 from spark_uplift.tables.rules import Rule, enforce, explained, present, reads_of, require
 from spark_uplift.tables.snapshot import Recipe
 from spark_uplift.tables.table import Batch, NewColumn, Reads, Table
-
-if TYPE_CHECKING:
-    import pandas as pd
 
 _STEP_BYTES = 30
 _SALT = "holdout"  # Keeps the holdout independent of a split or a fit on the same ids.
@@ -69,7 +64,7 @@ def _find_arms(table: Table, score_col: ScoreColumns, cost: AmountByArm, control
 
 
 @dataclass(frozen=True)
-class Choices:
+class _Choices:
     """What each row could get. Its methods take a batch of `reads_of(rules)` and, under limits, `tie`."""
 
     arms: tuple[str, ...]
@@ -81,12 +76,12 @@ class Choices:
     def of(
         cls,
         table: Table,
-        cost: AmountByArm = 0.0,
-        value: Amount = 1.0,
-        conversion_cost: AmountByArm | None = None,
-        score_col: ScoreColumns = "uplift",
-        control: Any = None,
-        higher_is_better: bool | None = None,
+        cost: AmountByArm,
+        value: Amount,
+        conversion_cost: AmountByArm | None,
+        score_col: ScoreColumns,
+        control: Any,
+        higher_is_better: bool | None,
     ) -> Self:
         arms = _find_arms(table, score_col, cost, control)
         effects = Effects.of(table, score_col, arms[1:], direction(table, score_col, higher_is_better))
@@ -120,33 +115,24 @@ class Choices:
         """Whether a row's arm hangs on its number among the rows that tie with it."""
         return [cutoffs.choose(options := self.options(batch), 1) != cutoffs.choose(options)]
 
-    def columns(self, rule: Any, holdout: float | None, batch: Batch) -> list[np.ndarray]:
-        """Each row's action and its net gain, and with a holdout that one's three columns."""
+    def columns(self, rule: Any, holdout: float | None, spends: bool, batch: Batch) -> list[np.ndarray]:
+        """Each row's action and its net gain, then if asked its spend, and then a holdout's three columns."""
         nets, costs = self._nets_and_costs(batch)
         if self.limits is None:
             planned = (nets.argmax(axis=0) + 1) * (nets.max(axis=0) > 0)
         else:
             copy = [np.asarray(batch["copy"])] if "copy" in batch else []
             planned = rule.choose(self.limits.options(nets, costs, batch), *copy)
-        if holdout is None:
-            return [planned, _of_arms(nets, planned)]
-        held = batch["held"].to_numpy(zero_copy_only=False) > 0
-        chance = np.where(planned == 0, 1.0, np.where(held, holdout, 1 - holdout))
-        return [action := planned * ~held, _of_arms(nets, action), held, chance, planned]
-
-    def totals(self, batch: Batch) -> np.ndarray:
-        (nets, costs), arms = self._nets_and_costs(batch), batch["action"].to_numpy()
-        return sums_by(
-            arms, len(self.arms), [np.ones(len(arms)), _of_arms(costs, arms), _of_arms(nets, arms)]
-        )
+        action, drawn = planned, []
+        if holdout is not None:
+            held = batch["held"].to_numpy(zero_copy_only=False) > 0
+            chance = np.where(planned == 0, 1.0, np.where(held, holdout, 1 - holdout))
+            action, drawn = planned * ~held, [held, chance, planned]
+        own = (np.take_along_axis(values, action[None] - 1, 0)[0] for values in (nets, costs)[: 1 + spends])
+        return [action, *(np.where(action > 0, values, 0.0) for values in own), *drawn]
 
 
-def _of_arms(amounts: np.ndarray, arms: np.ndarray) -> np.ndarray:
-    """Each row's own, from [treatment, row] or [treatment, 1]. The control's is zero."""
-    return np.where(arms > 0, np.take_along_axis(amounts, arms[None] - 1, 0)[0], 0.0)
-
-
-def _find_rule(table: Table, choices: Choices, limits: Limits, reads: Reads, n_rows: int) -> Any:
+def _find_rule(table: Table, choices: _Choices, limits: Limits, reads: Reads, n_rows: int) -> Any:
     """What chooses the arms of `Options` so that these rows keep to the limits."""
     if len(limits.caps):
         from spark_uplift.policy.program import list_rows, solve  # scipy's solver is slow to import.
@@ -157,13 +143,6 @@ def _find_rule(table: Table, choices: Choices, limits: Limits, reads: Reads, n_r
     recipe = Recipe(partial(choices.listed, as_block), n_rows, n_rows * row_bytes)
     with table.progress("allocate") as progress, explained(table, choices.rules):
         return find(table.snapshot(reads, recipe, progress) if n_rows else None)
-
-
-def with_best_arms(table: Table, choices: Choices, action: str, net_gain: str) -> Table:
-    """With each row's best arm by net gain, and that gain, under these names."""
-    enforce(table, choices.rules)
-    added = [NewColumn(action, labels=choices.arms), NewColumn(net_gain)]
-    return table.with_columns(reads_of(choices.rules), partial(choices.columns, None, None), added)
 
 
 def allocate(
@@ -178,6 +157,7 @@ def allocate(
     max_rows: int | Mapping[Any, int] | None = None,
     holdout: float | None = None,
     seed: int = 0,
+    spend_col: str | None = None,
     score_col: ScoreColumns = "uplift",
     control: Any = None,
     higher_is_better: bool | None = None,
@@ -201,6 +181,7 @@ def allocate(
         holdout: This share of all rows gets the control whatever its score, and spends nothing. Adds `held_out`,
             `action_probability` and `planned_action`, with which the campaign can be evaluated and trained on.
         seed: With the ids, it fixes who is held out.
+        spend_col: Also add each row's expected spend, under this name.
         score_col: The predicted effect, or a dict of columns by treatment.
         control: The name for no treatment, if the table does not tell it.
         higher_is_better: False if a negative effect is good. A model's scores tell this themselves.
@@ -210,9 +191,10 @@ def allocate(
     """
     labels = {name: "label" for name in (id_col, by) if isinstance(name, str)}
     table = as_table(scored, labels | measure_roles(score_col, value, cost, conversion_cost))
-    choices = Choices.of(table, cost, value, conversion_cost, score_col, control, higher_is_better)
+    choices = _Choices.of(table, cost, value, conversion_cost, score_col, control, higher_is_better)
     choices = replace(choices, limits=(limits := Limits.of(table, choices.arms[1:], budget, by, max_rows)))
     added = [NewColumn("action", labels=choices.arms), NewColumn("net_gain")]
+    added += [] if spend_col is None else [NewColumn(checked_value("spend_col", spend_col, str, (), None))]
     if holdout is not None:
         if not (holdout := checked_number("holdout", holdout)) < 1:
             raise InputError(f"holdout must be a share below 1, such as 0.1, not {holdout!r}.")
@@ -224,50 +206,32 @@ def allocate(
     refuse_taken(table.names, [column.name for column in added])
     if id_col is not None:
         enforce(table, [present(table, checked_setting("id_col", id_col))])
-    if limits is None and holdout is None:
-        return like(scored, with_best_arms(table, choices, "action", "net_gain"))
-
-    # A model's scores follow from the rows, and are dear to repeat.
-    reads, from_model = reads_of(choices.rules), bool(model_facts(table, score_col))
-    unit = (
-        table.row_hash(model_output(table) if from_model else ()) if id_col is None else table.id_hash(id_col)
-    )
-    # The rule keeps to the limits only if every read gives the same rows.
-    n_rows = table.count(unit if from_model else Hash((unit, *reads.values())))
-    copy, marginal = table.spare_name("copy"), table.spare_name("marginal")
-    if id_col is None and (holdout or (limits and len(limits.caps))):  # Copies of a row must be drawn apart.
-        table, unit = table.numbered(copy, unit), Hash((unit, Stored(copy)))
-    held = Drawn(Hash((_SALT, checked_setting("seed", seed), unit)), holdout or 0.0)
-    rule = None
-    if limits is None:
+    if limits is None or holdout:  # Otherwise the search reads every row, and checks it.
         enforce(table, choices.rules)
-    else:
-        is_counted = id_col is not None and table.field(id_col).kind == "integer"
-        reads["tie"] = Plain(table.field(id_col).name) if id_col and is_counted else unit
-        if holdout:
-            enforce(table, choices.rules)  # The held-out rows are not read again before the result is.
+
+    reads, rule = reads_of(choices.rules), None
+    copy, marginal = table.spare_name("copy"), table.spare_name("marginal")
+    if limits or holdout is not None:
+        # A model's scores follow from the rows, and are dear to repeat.
+        outputs = model_output(table) if model_facts(table, score_col) else set()
+        unit = table.row_hash(outputs) if id_col is None else table.id_hash(id_col)
+        # The limits and the holdout's share hold only if every read gives the same rows.
+        n_rows = table.count(unit if outputs else Hash((unit, *reads.values())))
+        if id_col is None and (holdout or (limits and len(limits.caps))):  # Copies of a row are drawn apart.
+            table, unit = table.numbered(copy, unit), Hash((unit, Stored(copy)))
+        held = Drawn(Hash((_SALT, checked_setting("seed", seed), unit)), holdout or 0.0)
+    if limits:
+        is_ordered = id_col and table.field(id_col).kind == "integer"
+        reads["tie"] = Plain(table.field(id_col).name) if id_col and is_ordered else unit
         rule = _find_rule(table.filter(held, False) if holdout else table, choices, limits, reads, n_rows)
-    if (
-        isinstance(rule, Cutoffs) and rule.copies.any()
-    ):  # A budget ends among copies of a row, or within an id.
-        table = table.with_columns(reads, partial(choices.is_marginal, rule), [NewColumn(marginal, np.int32)])
-        key = Hash(tuple(one.reads[0] for one in limits.rules) or (0,))  # type: ignore[union-attr]
-        table, reads["copy"] = table.numbered(copy, key, Plain(marginal)), Plain(copy)
-    reads |= {} if holdout is None else {"held": held}
-    return like(
-        scored, table.with_columns(reads, partial(choices.columns, rule, holdout), added).drop(marginal, copy)
-    )
-
-
-def totals_by_action(audience: Any, cost: AmountByArm, value: Amount = 1.0, **options: Any) -> "pd.DataFrame":
-    """The rows, expected spend and expected net gain of each action in what `allocate` returned."""
-    import pandas as pd
-
-    choices = Choices.of(table := as_table(audience), cost, value, **options)
-    reads = reads_of(choices.rules) | {"action": Position("action", choices.arms)}
-    sums = table.reduce(reads, choices.totals, operator.add)
-    rows, spend, net_gain = np.zeros((3, len(choices.arms))) if sums is None else sums.T
-    totals = pd.DataFrame(
-        {"action": choices.arms, "rows": rows.astype(int), "spend": spend, "net_gain": net_gain}
-    )
-    return totals[rows > 0].reset_index(drop=True)
+        if (
+            isinstance(rule, Cutoffs) and rule.copies.any()
+        ):  # A budget ends among copies of a row, or within an id.
+            table = table.with_columns(
+                reads, partial(choices.is_marginal, rule), [NewColumn(marginal, np.int32)]
+            )
+            budget_of = Hash(tuple(reads_of(limits.rules).values()) or (0,))
+            table, reads["copy"] = table.numbered(copy, budget_of, Plain(marginal)), Plain(copy)
+    reads = reads if holdout is None else reads | {"held": held}
+    columns = partial(choices.columns, rule, holdout, spend_col is not None)
+    return like(scored, table.with_columns(reads, columns, added).drop(marginal, copy))

@@ -67,7 +67,7 @@ def test_segments_advise_by_net_gain(model):
 
 def test_the_commands_advise_by_net_gain(model, coupons, tmp_path, capsys):
     model.save(saved := str(tmp_path / "model"))
-    coupons.to_csv(rows := str(tmp_path / "rows.csv"), index=False)
+    coupons.assign(action="own").to_csv(rows := str(tmp_path / "rows.csv"), index=False)
     score = [
         "score",
         "--model",
@@ -77,11 +77,12 @@ def test_the_commands_advise_by_net_gain(model, coupons, tmp_path, capsys):
         "--output",
         str(tmp_path / "scores.csv"),
         "--keep-cols",
-        "x",
+        "x,action",
     ]
     assert main([*score, "--cost", "spent"]) == 2 and "records what" in capsys.readouterr().err
     assert main([*score, "--cost", "1=0.2,2=1.5", "--prefix", "a_"]) == 0
     scores = pd.read_csv(tmp_path / "scores.csv")
+    assert set(scores.action) == {"own"}
     assert scores.a_best_arm.tolist() == (coupons.x + 1).tolist() and scores.a_best_net_gain.min() > 0.2
     capsys.readouterr()
     assert (

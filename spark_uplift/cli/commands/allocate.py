@@ -7,7 +7,9 @@ from typing import Any
 from spark_uplift.cli.job import Job
 from spark_uplift.cli.options import ENGINE, INPUT, OUTPUT, Option, grouped, setting_options, values_of
 from spark_uplift.cli.prices import PRICES, SCORES, amounts, prices_of, read_scored
-from spark_uplift.policy.allocation import allocate, totals_by_action
+from spark_uplift.policy.allocation import allocate
+from spark_uplift.settings import MAX_ARMS
+from spark_uplift.tables.expressions import Number, Plain
 
 _READING = [
     Option("control", object, "The name for no treatment, if the scores do not tell it."),
@@ -40,13 +42,31 @@ def run(args: Namespace) -> dict[str, Any]:
     prices = prices_of(args)
     job = Job(args, "output", holds_input=True)
     limits = {name: amounts(name, given) for name, given in values_of(args, _LIMITS).items()}
-    # Up to four passes follow. Held, the rows are read and scored once, and those written are those that were
+    # Several passes follow. Held, the rows are read and scored once, and those written are those that were
     # budgeted for.
     with read_scored(job, *prices.values(), by=args.by).held() as scored:
-        options = prices | values_of(args, _READING) | {"score_col": args.score_col}
-        audience = allocate(scored, **options, **limits, **values_of(args, _ROWS))
-        totals = totals_by_action(audience, **options)  # Before the write, which may replace the input.
-        [n_rows] = job.write(audience)
-    print(totals.to_string(index=False, formatters={"rows": "{:,}".format}, float_format="{:,.2f}".format))
+        options = prices | limits | values_of(args, [*_READING, *_ROWS])
+        audience = allocate(
+            scored, **options, score_col=args.score_col, spend_col=(spend := scored.spare_name("spend"))
+        )
+        # Before the write, which may replace the input.
+        found = audience.totals(
+            Plain("action"), {"spend": Number(spend), "net_gain": Number("net_gain")}, MAX_ARMS
+        )
+        [n_rows] = job.write(audience.drop(spend))
+    actions = [
+        {"action": action, "rows": group.n_rows}
+        | {name: totals.total for name, totals in group.totals.items()}
+        for action, group in sorted(
+            found.items(), key=lambda pair: (pair[1].totals["net_gain"].highest > 0, pair[0])
+        )
+    ]
+    lines = [["action", "rows", "spend", "net_gain"]]
+    lines += [
+        [own["action"], f"{own['rows']:,}", f"{own['spend']:,.2f}", f"{own['net_gain']:,.2f}"]
+        for own in actions
+    ]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    print("\n".join(" ".join(map(str.rjust, line, widths)) for line in lines))
     print(f"\nWrote {n_rows:,} rows with their actions to {args.output}. Spend and net gain are predictions.")
-    return {"output": args.output, "rows": n_rows, "actions": totals.to_dict("records")}
+    return {"output": args.output, "rows": n_rows, "actions": actions}

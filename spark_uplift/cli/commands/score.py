@@ -10,7 +10,7 @@ from spark_uplift.errors import InputError, find_name, listing, refuse_taken
 from spark_uplift.models.base import Model
 from spark_uplift.models.scoring import with_scores
 from spark_uplift.models.unknown_levels import unknown_levels
-from spark_uplift.policy.allocation import Choices, with_best_arms
+from spark_uplift.policy.allocation import allocate
 from spark_uplift.policy.effects import measure_roles
 from spark_uplift.settings import checked_setting
 from spark_uplift.tables.table import Table
@@ -39,8 +39,14 @@ def _by_net_gain(scored: Table, model: Model, prices: dict[str, Any]) -> Table:
         raise InputError(f"A {model.kind} model holds the prices that it was fitted with. Leave them out.")
     best, gain = f"{model.prefix}best_arm", f"{model.prefix}best_net_gain"
     refuse_taken(scored.names, [gain])
-    choices = Choices.of(scored, **prices, score_col=f"{model.prefix}uplift")
-    return with_best_arms(scored.drop(best), choices, best, gain).select([*scored.names, gain])
+    # The input may have columns of its own with the names that allocate adds.
+    names = {
+        name: scored.spare_name(name) if name.casefold() in ("action", "net_gain") else name
+        for name in scored.names
+    }
+    renamed = scored.select({new: old for old, new in names.items()})
+    advised = allocate(renamed, **{"cost": 0.0} | prices, score_col=f"{model.prefix}uplift")
+    return advised.select(names | {best: "action", gain: "net_gain"})
 
 
 def _report_drift(drift: Any) -> list[str]:
