@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -121,11 +120,6 @@ class Block:
     @property
     def bag(self) -> np.ndarray:
         return self.bucket // np.uint8(BUCKETS_PER_BAG)
-
-    @cached_property
-    def arm_and_outcome(self) -> np.ndarray:
-        """For a binary outcome."""
-        return self.arm * np.uint8(2) + self.outcome
 
     @classmethod
     def join(cls, blocks: Sequence[Self]) -> Self:

@@ -54,11 +54,11 @@ for _name, _instruction in {
     _define(getattr(operator, _name), _instruction)
 
 
-def _address(context: Any, builder: Any, signature: Any, arguments: Any, which: int, kind: Any) -> Any:
-    """Of a `kind` in the array that is argument `which`, as many elements in as the next argument says."""
-    array = context.make_array(signature.args[which])(context, builder, arguments[which])
-    at = context.cast(builder, arguments[which + 1], signature.args[which + 1], types.intp)
-    return builder.bitcast(builder.gep(array.data, [at]), kind.as_pointer())
+def _address(context: Any, builder: Any, kinds: Any, array: Any, at: Any, of: Any, step: int = 1) -> Any:
+    """Of a value of the type `of`, `at * step` elements into a contiguous array. `kinds` are those two's types."""
+    data = context.make_array(kinds[0])(context, builder, array).data
+    at = context.cast(builder, at, kinds[1], types.intp)
+    return builder.bitcast(builder.gep(data, [builder.mul(at, at.type(step))]), of.as_pointer())
 
 
 @intrinsic
@@ -69,7 +69,7 @@ def zeros(typing_context: Any) -> Any:
 @intrinsic
 def load(typing_context: Any, array: Any, at: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.load(_address(context, builder, signature, arguments, 0, _VECTOR), align=1)
+        return builder.load(_address(context, builder, signature.args, *arguments[:2], _VECTOR), align=1)
 
     return _BYTES(array, at), generate
 
@@ -77,7 +77,9 @@ def load(typing_context: Any, array: Any, at: Any) -> Any:
 @intrinsic
 def store(typing_context: Any, array: Any, at: Any, lanes: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        builder.store(arguments[2], _address(context, builder, signature, arguments, 0, _VECTOR), align=1)
+        builder.store(
+            arguments[2], _address(context, builder, signature.args, *arguments[:2], _VECTOR), align=1
+        )
 
     return types.void(array, at, lanes), generate
 
@@ -102,7 +104,7 @@ def look_up(typing_context: Any, array: Any, at: Any, index: Any) -> Any:
     """`array[at + index % TABLE]` in each lane."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        address = _address(context, builder, signature, arguments, 0, ir.VectorType(_BYTE, TABLE))
+        address = _address(context, builder, signature.args, *arguments[:2], ir.VectorType(_BYTE, TABLE))
         table, index = builder.load(address, align=1), builder.and_(arguments[2], _VECTOR(TABLE - 1))
         width = 2 * TABLE if "+avx2" in context.codegen().magic_tuple()[2] else TABLE
         parts = [
@@ -118,18 +120,18 @@ def look_up(typing_context: Any, array: Any, at: Any, index: Any) -> Any:
 
 
 @intrinsic
-def add_several(typing_context: Any, targets: Any, at: Any, sources: Any, source: Any, like: Any) -> Any:
-    """`targets.flat[at + i] += sources.flat[source + i]`, for as many `i` as the tuple `like` has items."""
+def add_row(typing_context: Any, targets: Any, target: Any, sources: Any, source: Any, like: Any) -> Any:
+    """`targets[target] += sources[source]` as one instruction.
+
+    A row has as many values as the tuple `like` has items. Arrays of one dimension have a row at every value.
+    """
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        kind, size = (
-            ir.VectorType(context.get_data_type(sources.dtype), len(like)),
-            sources.dtype.bitwidth // 8,
-        )
-        target, addend = (_address(context, builder, signature, arguments, which, kind) for which in (0, 2))
+        of, size = context.get_data_type(sources.dtype), sources.dtype.bitwidth // 8
+        of, step = ir.VectorType(of, len(like)) if len(like) > 1 else of, len(like) if sources.ndim > 1 else 1
         add = builder.fadd if isinstance(sources.dtype, types.Float) else builder.add
-        builder.store(
-            add(builder.load(target, align=size), builder.load(addend, align=size)), target, align=size
-        )
+        place = _address(context, builder, (targets, target), *arguments[:2], of, step)
+        row = _address(context, builder, (sources, source), *arguments[2:4], of, step)
+        builder.store(add(builder.load(place, align=size), builder.load(row, align=size)), place, align=size)
 
-    return types.void(targets, at, sources, source, like), generate
+    return types.void(targets, target, sources, source, like), generate

@@ -211,8 +211,13 @@ class LocalSnapshot(Snapshot):
             yield result
 
     def aggregate(self, jobs: Sequence[SumJob], step: str) -> list[list[Any]]:
+        # With fewer jobs than workers, those share out the blocks too.
+        n_parts = min(self.n_workers // max(len(jobs), 1), len(self.blocks)) or 1
+        parts = [self.blocks[first::n_parts] for first in range(n_parts)]
+
         def run(job: SumJob) -> list[Any]:
-            return [job.finish(piece, [partial]) for piece, partial in enumerate(job.partials(self.blocks))]
+            pieces = list(enumerate(zip(*in_parallel(job.partials, parts, n_parts), strict=True)))
+            return list(in_parallel(lambda piece: job.finish(*piece), pieces, n_parts))
 
         return list(self._map(run, jobs, step))
 

@@ -6,13 +6,11 @@ from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
-from llvmlite import ir
-from numba import types
-from numba.extending import intrinsic
 
 from spark_uplift.bins.blocks import CHUNK_ROWS, Block
 from spark_uplift.bins.layout import N_BAGS
 from spark_uplift.numerics.jit import kernel
+from spark_uplift.numerics.lanes import add_row
 from spark_uplift.trees.targets import Target, fill_cells
 
 _LINE_WORDS = 8  # In a cache line.
@@ -42,31 +40,6 @@ def borrowed_cells(n_cells: int, target: Target) -> Iterator[np.ndarray]:
     _spare.words = words
 
 
-@intrinsic
-def add_cell(typing_context: Any, targets: Any, target: Any, sources: Any, source: Any, units: Any) -> Any:
-    """`targets[target] += sources[source]` as one vector instruction, which LLVM does not find alone.
-
-    The length of the tuple `units` tells the compiler how wide a cell is. Arrays of one dimension hold
-    packed cells or plain counts.
-    """
-    width = len(units) if sources.ndim == 2 else 1
-    lanes = ir.VectorType(ir.IntType(64), width) if width > 1 else ir.IntType(sources.dtype.bitwidth)
-    size = sources.dtype.bitwidth // 8
-
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        def address(position: int) -> Any:
-            array = context.make_array(signature.args[position])(context, builder, arguments[position])
-            index = context.cast(builder, arguments[position + 1], signature.args[position + 1], types.intp)
-            first = builder.gep(array.data, [builder.mul(index, index.type(width))])
-            return builder.bitcast(first, lanes.as_pointer())
-
-        total = builder.add(builder.load(address(0), align=size), builder.load(address(2), align=size))
-        builder.store(total, address(0), align=size)
-        return context.get_dummy_value()
-
-    return types.void(targets, target, sources, source, units), generate
-
-
 @kernel
 def _sum_bags(chunks: Any, arm: Any, values: Any, cells: np.ndarray, sums: np.ndarray, units: Any) -> None:
     for chunk in range(len(chunks.bag)):
@@ -74,7 +47,7 @@ def _sum_bags(chunks: Any, arm: Any, values: Any, cells: np.ndarray, sums: np.nd
         fill_cells(values, start, stop, cells)
         arms, bag_sums = arm[start:stop], sums[chunks.bag[chunk]]
         for i in range(len(arms)):  # Into four copies, or each addition would wait for the one before.
-            add_cell(bag_sums, 4 * np.int64(arms[i]) + (i & 3), cells, i, units)
+            add_row(bag_sums, 4 * np.int64(arms[i]) + (i & 3), cells, i, units)
 
 
 def sum_bags(block: Block, target: Target, n_arms: int) -> np.ndarray:

@@ -37,7 +37,12 @@ def _to_gather(source: Source, plan: Plan, frontier: Frontier) -> np.ndarray:
     level_bytes = frontier.sums.nbytes * plan.features_per_node * N_BINS
     small = n_rows.mean() < _SMALL_NODE_ROWS
     if not source.remote:
-        now = small or depth >= _SWEPT_LEVELS or (depth == 0 and n_rows.mean() < _SMALL_LOCAL_ROOT_ROWS)
+        deep = depth >= _SWEPT_LEVELS and plan.max_depth > _SHALLOW
+        now = (
+            (small and depth + 1 < plan.max_depth)
+            or deep
+            or (depth == 0 and n_rows.mean() < _SMALL_LOCAL_ROOT_ROWS)
+        )
     elif plan.max_depth > _SHALLOW:
         now = small or depth >= _SWEPT_LEVELS
     else:

@@ -15,9 +15,10 @@ from spark_uplift.bins.blocks import CHUNK_ROWS, Block
 from spark_uplift.bins.cuts import NO_DOMINANT_BIN, BinProfile
 from spark_uplift.bins.layout import N_BINS
 from spark_uplift.numerics.jit import inline, kernel
+from spark_uplift.numerics.lanes import add_row
 from spark_uplift.numerics.threads import stop_if_abandoned
 from spark_uplift.tables.snapshot import batched
-from spark_uplift.trees.cells import add_cell, borrowed_cells, zero_cells
+from spark_uplift.trees.cells import borrowed_cells, zero_cells
 from spark_uplift.trees.growth import Frontier, Growth, Plan, positions
 from spark_uplift.trees.partials import drain, merge
 from spark_uplift.trees.routing import Path, Trees, route
@@ -31,6 +32,7 @@ _SWEEP_BYTES = 64 << 20  # One tree's level is swept in parts above this.
 _PIECE_BYTES = 1 << 20
 _MERGE_BYTES = 192 << 20  # All partitions' partial sums of one piece meet in one task.
 _PASS_PIECES = 50_000
+_TILE_ROWS = 512
 _FEWEST_FEATURES = 4  # A sweep routes the rows anew, which fewer features would not repay.
 
 # One tree's neighbouring nodes and some of their features. The histograms start at cell `base`, and are
@@ -41,44 +43,66 @@ SWEEP = np.dtype(
 )
 
 
+class _Room(NamedTuple):
+    path: Path
+    place: np.ndarray  # Where each row of a chunk has its cells, less their slots and bins.
+    targets: np.ndarray  # A few rows' cells for one feature.
+    n_arms: int
+    per_outcome: int  # With counts, how far the cells of outcome 1 lie past those of 0. Otherwise 0.
+    cells: np.ndarray
+    histograms: np.ndarray
+    width: tuple[float, ...]  # As long as a cell.
+
+
 @inline
-def _place_rows(sweep: Any, node: np.ndarray, arm: np.ndarray, n_arms: int, place: np.ndarray) -> None:
-    first, beyond = np.uint32(sweep.first_node), np.uint32(sweep.n_nodes)
-    stride = np.uint32(sweep.n_slots * n_arms * N_BINS)
+def _place_rows(sweep: Any, arm: np.ndarray, outcome: np.ndarray, room: _Room) -> None:
+    first, beyond, node = np.uint32(sweep.first_node), np.uint32(sweep.n_nodes), room.path.node
+    stride, per_outcome = np.uint32(sweep.n_slots * room.n_arms * N_BINS), np.uint32(room.per_outcome)
     for i in range(len(arm)):
-        place[i] = min(np.uint32(node[i] - first), beyond) * stride + np.uint32(arm[i]) * np.uint32(N_BINS)
+        own = np.uint32(np.uint32(arm[i]) * np.uint32(N_BINS) + np.uint32(outcome[i]) * per_outcome)
+        room.place[i] = min(np.uint32(node[i] - first), beyond) * stride + own
+
+
+@inline
+def _add_column(histogram: np.ndarray, column: np.ndarray, room: _Room) -> None:
+    """Cells are found many at once, which leaves the least work for the loop that must go row by row."""
+    targets, counts = room.targets, histogram.reshape(-1)
+    for first in range(0, len(column), len(targets)):
+        values, place, cells = column[first : first + len(targets)], room.place[first:], room.cells[first:]
+        for i in range(len(values)):
+            targets[i] = place[i] + values[i]
+        if room.per_outcome:
+            for i in range(len(values)):
+                counts[targets[i]] += 1
+        else:
+            for i in range(len(values)):
+                add_row(histogram, targets[i], cells, i, room.width)
 
 
 @kernel
-def _sweep_block(sweeps: Any, draws: Any, router: Any, dominant: Any, block: Any, room: Any) -> None:
-    bins, arm, values, chunks, minorities = block
-    # With counts, a row's outcome is part of its `arm`, and there is no cell to fill.
-    path, place, cells, histograms, n_arms, spacing, units = room
+def _sweep_block(sweeps: Any, draws: Any, router: Any, dominant: Any, block: Any, room: _Room) -> None:
+    bins, arm, outcome, chunks, minorities, values = block
     for chunk in range(len(chunks.bag)):
         start, stop = chunks.start[chunk], chunks.start[chunk + 1]
-        filled = spacing > 1
+        filled = room.per_outcome > 0
         for sweep in sweeps:
             if not (sweep.bags >> chunks.bag[chunk]) & np.uint64(1):
                 continue
             if not filled:
-                fill_cells(values, start, stop, cells)
+                fill_cells(values, start, stop, room.cells)
                 filled = True
-            route(router, sweep.tree, bins, start, stop, path)
-            _place_rows(sweep, path.node, arm[start:stop], n_arms, place)
+            route(router, sweep.tree, bins, start, stop, room.path)
+            _place_rows(sweep, arm[start:stop], outcome[start:stop], room)
             for slot in range(sweep.n_slots):
                 feature = draws[sweep.draw, sweep.first_slot + slot]
                 column = bins[feature, start:stop]
-                histogram = histograms[spacing * sweep.base + slot * n_arms * N_BINS :]
+                histogram = room.histograms[sweep.base + slot * room.n_arms * N_BINS :]
                 if dominant[feature] == NO_DOMINANT_BIN:
-                    for i in range(len(column)):
-                        add_cell(histogram, place[i] + column[i], cells, i, units)
-                else:
-                    listed = minorities.offset[
-                        minorities.start[feature, chunk] : minorities.start[feature, chunk + 1]
-                    ]
-                    for position in range(len(listed)):
-                        row = listed[position]
-                        add_cell(histogram, place[row] + column[row], cells, row, units)
+                    _add_column(histogram, column, room)
+                listed = minorities.start[feature, chunk:]
+                for position in range(np.uint64(listed[0]), np.uint64(listed[1])):
+                    row = minorities.offset[position]
+                    add_row(histogram, room.place[row] + column[row], room.cells, row, room.width)
 
 
 class _Piece(NamedTuple):
@@ -118,23 +142,25 @@ class _SweepJob:
 
     def _sweep(self, blocks: Sequence[Block], histograms: np.ndarray, cells: np.ndarray) -> list[bytes]:
         level, dominant = self.level, self.level.profile.dominant
-        counts = level.target.counts
-        spacing = 2 if counts else 1
-        place, n_arms = np.empty(CHUNK_ROWS, np.uint32), spacing * level.sums.shape[1]
-        room = Path.empty(), place, cells, histograms, n_arms, spacing, level.target.units
+        counts, units = level.target.counts, level.target.units
+        lists = np.empty(CHUNK_ROWS, np.uint32), np.empty(_TILE_ROWS, np.uint32)
+        width = units if cells.ndim > 1 else units[:1]
+        room = _Room(
+            Path.empty(), *lists, level.sums.shape[1], counts * self.n_cells, cells, histograms, width
+        )
         for block in blocks:
             stop_if_abandoned()
-            arm = block.arm_and_outcome if counts else block.arm
-            rows = block.bins, arm, level.target.read(block), block.chunks, block.minorities(dominant)
+            labels, values = (block.arm, block.outcome if counts else block.arm), level.target.read(block)
+            rows = block.bins, *labels, block.chunks, block.minorities(dominant), values
             _sweep_block(self.sweeps, level.draws, level.trees.router, dominant, rows, room)
-        parts = [
-            histograms[spacing * piece.cells.start : spacing * piece.cells.stop] for piece in self.pieces
+        tables = histograms.reshape(1 + counts, self.n_cells, -1)
+        partials = [
+            drain(tables[:, piece.cells] if counts else histograms[piece.cells]) for piece in self.pieces
         ]
-        partials = [drain(part.reshape(-1, 2, N_BINS) if counts else part) for part in parts]
         # Draining zeroed the pieces. Between them lie the cells of rows that no open node wanted.
         starts = [piece.cells.start for piece in self.pieces[1:]] + [self.n_cells]
         for piece, following in zip(self.pieces, starts, strict=True):
-            histograms[spacing * piece.cells.stop : spacing * following] = 0
+            tables[:, piece.cells.stop : following] = 0
         return partials
 
     def partials(self, partition: Sequence[Block]) -> list[bytes]:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from spark_uplift.bins.layout import N_BINS, ROWS, SQUARES, SUM, WEIGHT
+from spark_uplift.bins.layout import ROWS, SQUARES, SUM, WEIGHT
 from spark_uplift.numerics.jit import inline, kernel
 from spark_uplift.trees.targets import COUNT_BITS
 
@@ -43,11 +43,13 @@ def _get(message: np.ndarray, at: Any) -> tuple[Any, Any]:
 @kernel
 def _drain(cells: np.ndarray, message: np.ndarray) -> Any:
     at, previous = _put(np.int64(cells.ndim), message, np.uint64(0)), -1
-    for cell in range(len(cells) * (N_BINS if cells.ndim == _COUNTS else 1)):
+    for cell in range(cells.shape[1] if cells.ndim == _COUNTS else len(cells)):
         if cells.ndim == _COUNTS:
-            counts, value = cells[np.uint64(cell) // np.uint64(N_BINS)], np.uint8(cell)
-            total, rows = np.int64(counts[1, value]), np.int64(counts[0, value]) + np.int64(counts[1, value])
-            counts[0, value] = counts[1, value] = 0
+            total, rows = (
+                np.int64(cells[1, cell, 0]),
+                np.int64(cells[0, cell, 0]) + np.int64(cells[1, cell, 0]),
+            )
+            cells[0, cell, 0] = cells[1, cell, 0] = 0
         elif cells.ndim == _FULL:
             rows, cells[cell, ROWS] = cells[cell, ROWS], 0
         else:
@@ -93,7 +95,7 @@ def _add_message(message: np.ndarray, cells: np.ndarray) -> None:
 
 
 def drain(cells: np.ndarray) -> bytes:
-    """Also zeroes the cells. They are `[cell, channel]`, packed, or counts of `[histogram, outcome, bin]`."""
+    """Also zeroes the cells. They are `[cell, channel]`, packed, or counts of `[outcome, cell, 1]`."""
     message = np.empty((cells.nbytes // 8 + 1) * _MOST_ENCODED_BYTES, np.uint8)
     return message[: _drain(cells, message)].tobytes()
 

@@ -9,8 +9,9 @@ import numpy as np
 from spark_uplift.bins.blocks import CHUNK_ROWS, Block
 from spark_uplift.bins.layout import N_BUCKETS
 from spark_uplift.numerics.jit import kernel
+from spark_uplift.numerics.lanes import add_row
 from spark_uplift.numerics.threads import stop_if_abandoned
-from spark_uplift.trees.cells import add_cell, zero_cells
+from spark_uplift.trees.cells import zero_cells
 from spark_uplift.trees.partials import drain, merge
 from spark_uplift.trees.routing import Path, Trees, route
 from spark_uplift.trees.source import Source
@@ -36,7 +37,7 @@ def _refill_block(router: Any, bags: Any, block: Any, chunks: Any, groups: Any, 
                 route(router, tree, bins, start, stop, path)
                 tree_sums = sums[router.start[tree] :]
                 for i in range(stop - start):
-                    add_cell(tree_sums, path.node[i] * stride + place[i], cells, i, units)
+                    add_row(tree_sums, path.node[i] * stride + place[i], cells, i, units)
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ import numpy as np
 from spark_uplift.bins.blocks import CHUNK_ROWS
 from spark_uplift.bins.layout import LEVEL_SET_BYTES, N_BINS, NODE, NOTHING_RIGHT
 from spark_uplift.numerics.jit import inline, kernel
-from spark_uplift.numerics.lanes import LANES, TABLE, add_several, load, look_up, store, zeros
+from spark_uplift.numerics.lanes import LANES, TABLE, add_row, load, look_up, store, zeros
 
 _FOUR = (0, 0, 0, 0)
 _BITS = np.tile(1 << np.arange(8), TABLE // 8).astype(np.uint8)
@@ -61,7 +61,7 @@ def goes_right(split: Any, level_set: np.ndarray, value: np.uint8) -> np.uint8:
 def _descend(router: Router, root: int, level: Any, bins: np.ndarray, row: int, node: Any) -> Any:
     """Take LANES rows down one level, with no branch on any of them. Returns two parts of their next nodes."""
     first, place, width = np.uint64(root + level.first), node - level.first, router.tables.shape[1]
-    step = room = slot = value = zeros()
+    step = room = slot = value = low = high = zeros()
     for part in range((level.n_nodes + TABLE - 1) // TABLE):
         own, at = place >> 4 == part, root + level.first + part * TABLE
         step |= look_up(router.tables, _STEP * width + at, place) & own
@@ -69,15 +69,14 @@ def _descend(router: Router, root: int, level: Any, bins: np.ndarray, row: int, 
         slot |= look_up(router.tables, _SLOT * width + at, place) & own
     for i in range(np.uint64(level.n_features)):
         value |= load(bins, router.features[first + i] * bins.shape[1] + row) & (slot >> 1 == i)
-    right = value - (slot & 1) > room ^ 255
-    if level.n_categorical:
-        low = high = zeros()
-        for i in range(np.uint64(level.n_categorical)):
-            split = router.categorical[first + i]
-            own, at = place == split, router.nodes[first + split].levels * LEVEL_SET_BYTES
-            low |= look_up(router.level_sets, at, value >> 3) & own
-            high |= look_up(router.level_sets, at + TABLE, value >> 3) & own
-        right |= (low ^ (low ^ high) & (value > 127)) & look_up(_BITS, 0, value) > 0
+    # No branch on whether there are any: LLVM would take apart a comparison that crossed one, lane by lane.
+    for i in range(np.uint64(level.n_categorical)):
+        split = router.categorical[first + i]
+        own, at = place == split, router.nodes[first + split].levels * LEVEL_SET_BYTES
+        low |= look_up(router.level_sets, at, value >> 3) & own
+        high |= look_up(router.level_sets, at + TABLE, value >> 3) & own
+    listed = (low ^ (low ^ high) & (value > 127)) & look_up(_BITS, 0, value)
+    right = (value - (slot & 1) > room ^ 255) | (listed > 0)
     return node + (right & 1), step
 
 
@@ -324,7 +323,7 @@ def _add_up(
             # The loop over rows is long, and that over outputs too short to be the inner one.
             for output in range(0, width - 3, 4):
                 for i in range(len(out)):
-                    add_several(out, i * width + output, values, leaves[i] * width + output, _FOUR)
+                    add_row(out[0], i * width + output, values[0], leaves[i] * width + output, _FOUR)
             for output in range(width - width % 4, width):
                 for i in range(len(out)):
                     out[i, np.uint64(output)] += values[leaves[i], np.uint64(output)]

@@ -13,8 +13,9 @@ from spark_uplift.bins.cuts import BinProfile
 from spark_uplift.bins.layout import N_BINS, ROWS
 from spark_uplift.errors import SOURCE_CHANGED, InputError
 from spark_uplift.numerics.jit import inline, kernel
+from spark_uplift.numerics.lanes import add_row
 from spark_uplift.settings import MAX_NODES
-from spark_uplift.trees.cells import add_cell, borrowed_cells, zero_cells
+from spark_uplift.trees.cells import borrowed_cells, zero_cells
 from spark_uplift.trees.growth import Frontier, Growth, Plan, positions
 from spark_uplift.trees.routing import Path, Trees, goes_right, route
 from spark_uplift.trees.source import Source
@@ -75,7 +76,7 @@ def _lay_out(found: Any, bins: Any, arm: Any, values: Any, cursor: Any, end: Any
                 return False
             cursor[node] += 1
             rows.arm[place] = arm[row]
-            add_cell(rows.cells, place, cells, row - first, rows.units)
+            add_row(rows.cells, place, cells, row - first, rows.units)
             source, target = bins[row], rows.bins[place]
             for feature in range(len(source)):
                 target[feature] = source[feature]
@@ -141,7 +142,7 @@ def _split_nodes(
             for row in members:
                 values, place = rows.bins[row], np.uint64(rows.arm[row]) * np.uint64(N_BINS)
                 for slot in range(len(features)):
-                    add_cell(histograms, place + values[features[slot]], rows.cells, row, rows.units)
+                    add_row(histograms, place + values[features[slot]], rows.cells, row, rows.units)
                     place += stride
             for slot in range(len(features)):
                 histogram, feature = histograms[slot], np.int64(features[slot])
