@@ -9,7 +9,8 @@ import pyarrow as pa
 from spark_uplift.errors import SOURCE_CHANGED, InputError
 from spark_uplift.experiment.scan import Experiment
 from spark_uplift.tables.expressions import Drawn, Hash, Plain
-from spark_uplift.tables.table import Table
+from spark_uplift.tables.progress import Progress
+from spark_uplift.tables.table import Reads, Table
 
 _ROWS = 100_000
 _FEWEST_ROWS = 4_000
@@ -36,9 +37,23 @@ def _sample(rows: pa.Table, copies: np.ndarray, clumps: np.ndarray, **kind: bool
     return Sample(rows, copies, clumps, **kind)
 
 
+def _size(experiment: Experiment) -> int:
+    size = max(min(_ROWS, _VALUES // experiment.n_features), _FEWEST_ROWS)
+    return experiment.n_rows if experiment.n_rows <= 1.5 * size else size
+
+
+def rereadable(table: Table, experiment: Experiment, progress: Progress, more: Reads | None = None) -> Table:
+    """The table from which to draw the sample, and then to read every row with any `more` reads."""
+    if _size(experiment) == experiment.n_rows:
+        return table
+    reads = experiment.reads
+    reads = reads if "id" in reads else reads | {"hash": Hash(tuple(reads.values()))}
+    return table.for_rereading({**reads, **(more or {})}, experiment.n_rows, progress)
+
+
 def draw_sample(table: Table, experiment: Experiment) -> Sample:
-    reads, size = experiment.reads, max(min(_ROWS, _VALUES // experiment.n_features), _FEWEST_ROWS)
-    if experiment.n_rows <= 1.5 * size:
+    reads, size = experiment.reads, _size(experiment)
+    if size == experiment.n_rows:
         ones = np.ones(len(rows := table.collect(reads)), np.int64)
         return _sample(rows, ones, ones, whole=True)
     # Identical rows share a hash, so they are all drawn or all missed. If such clumps matter, the

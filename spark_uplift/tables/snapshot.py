@@ -74,7 +74,7 @@ class SumJob(Protocol):
 
 
 class RowJob(Protocol):
-    """Work that needs some rows together in one place."""
+    """Work that needs some rows together in one place. A true `takes_all` says that it selects every row."""
 
     def select(self, block: Any) -> Any: ...
 
@@ -96,6 +96,7 @@ class Snapshot(ABC):
     """In each pass, `step` says what the pass is for."""
 
     remote: bool  # Whether a job's input or output crosses a network.
+    fits_a_task = False  # Whether the rows are remote, and few enough to send to every task whole.
     n_workers: int
     n_partitions: int
     n_rows: int

@@ -164,6 +164,10 @@ class Table(ABC):
     def held(self) -> AbstractContextManager[Self]:
         """The same rows, worked out once however often they are read within the context."""
 
+    def for_rereading(self, reads: Reads, n_rows: int, progress: Progress) -> Self:
+        """A table for two passes before `progress` is left. It can read only these, and what is made of them."""
+        return self
+
     @abstractmethod
     def to_native(self) -> Any:
         """The rows as the kind of frame that the user gave. A local one is in the input's order."""

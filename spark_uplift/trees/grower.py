@@ -6,20 +6,26 @@ own rows into histograms, the partial sums of a node meet in one place, and only
 message: such nodes are set aside, and at the end their rows are gathered and their subtrees finished in
 one job (`subtrees`). Both use one scan on the same integer sums, so the switch changes no tree.
 
+On a cluster, rows that fit one task are the shorter message from the start. Each task then gets them all and
+grows its share of the trees as one process would, so the whole forest is one job.
+
 What the sums mean is left to the source's Target and the plan's Criterion, which an estimand provides.
 """
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
 
+from spark_uplift.bins.blocks import Block
+from spark_uplift.bins.cuts import BinProfile
 from spark_uplift.bins.layout import N_BINS
 from spark_uplift.settings import MAX_NODES
 from spark_uplift.trees.growth import Frontier, Grown, Growth, Plan, too_many_nodes
 from spark_uplift.trees.histograms import sweep_level
 from spark_uplift.trees.source import Source
 from spark_uplift.trees.subtrees import finish_gathered, most_gathered_rows
+from spark_uplift.trees.targets import Target
 
 _SWEPT_LEVELS = 8
 _SHALLOW = 10  # Up to this depth, the last levels cost less to sweep than their rows would to shuffle.
@@ -68,7 +74,37 @@ def grow(source: Source, plan: Plan) -> Grown:
     roots = Frontier.of_roots(source.census.sums_in(plan.bags), plan, target)
     if roots.most_nodes(plan).sum() > MAX_NODES:
         _refuse_if_far_too_large(source, plan)
-    growth, frontier, set_aside = Growth(roots.sums), roots.splittable(plan, target), []
+    frontier = roots.splittable(plan, target)
+    if not (source.snapshot.fits_a_task and len(frontier)):
+        return _grown_from(source, plan, roots.sums, frontier).finished()
+    growth, n_jobs = Growth(roots.sums), min(source.n_workers, len(frontier))
+    jobs = [_WholeTrees(source.profile, target, plan, roots.sums, frontier[i::n_jobs]) for i in range(n_jobs)]
+    for branches in source.gather(jobs, "growing whole trees"):
+        growth.graft(roots.node, branches)
+    return growth.finished()
+
+
+@dataclass(frozen=True)
+class _WholeTrees:
+    """Some of the trees, grown by a task that has every row."""
+
+    profile: BinProfile
+    target: Target
+    plan: Plan
+    root_sums: np.ndarray
+    roots: Frontier
+    takes_all = True
+
+    def select(self, block: Block) -> Block:
+        return block
+
+    def run(self, blocks: list[Block]) -> Growth:
+        source = Source.local(blocks, self.profile, self.target, self.root_sums.shape[1], 1)
+        return _grown_from(source, self.plan, self.root_sums, self.roots)
+
+
+def _grown_from(source: Source, plan: Plan, root_sums: np.ndarray, frontier: Frontier) -> Growth:
+    growth, target, set_aside = Growth(root_sums), source.census.target, []
     while len(frontier):
         gather = _to_gather(source, plan, frontier)
         if gather.any():
@@ -78,4 +114,4 @@ def grow(source: Source, plan: Plan) -> Grown:
             frontier = growth.advance(frontier, partial(sweep_level, source, plan, growth), plan, target)
     if set_aside:
         finish_gathered(source, plan, growth, Frontier.join(set_aside))
-    return growth.finished()
+    return growth
