@@ -44,6 +44,19 @@ def _take_columns(bins: np.ndarray, rows: np.ndarray, taken: np.ndarray) -> None
 
 
 @kernel
+def _sort_by_count(keys: np.ndarray, starts: np.ndarray, order: np.ndarray) -> None:
+    """A stable argsort. `starts` is zeros, one for each possible key."""
+    for key in keys:
+        starts[key] += 1
+    n = 0
+    for value in range(len(starts)):
+        starts[value], n = n, n + starts[value]
+    for row in range(len(keys)):
+        order[starts[keys[row]]] = row
+        starts[keys[row]] += 1
+
+
+@kernel
 def _list_minorities(
     bins: np.ndarray, dominant: np.ndarray, chunk_start: np.ndarray, offset: np.ndarray, start: np.ndarray
 ) -> None:
@@ -133,6 +146,7 @@ class Block:
         """The rows at these positions."""
         bins = np.empty((len(self.bins), len(rows)), np.uint8)
         _take_columns(self.bins, rows.astype(np.uint32), bins)
+        rows = rows.astype(np.intp, copy=False)
         return self._of_arrays(bins, {name: array.take(rows) for name, array in self.arrays().items()})
 
     def residuals(self, centre: float) -> np.ndarray:
@@ -222,7 +236,6 @@ def repacked(blocks: Iterable[Block], dominant: np.ndarray) -> Iterator[Block]:
     which every pass must move.
     """
     for rows in joined(blocks):
-        order = np.argsort(
-            rows.bucket.astype(np.uint16) << np.uint16(8) | _patterns(rows, dominant), kind="stable"
-        )
+        keys = rows.bucket.astype(np.uint16) << np.uint16(8) | _patterns(rows, dominant)
+        _sort_by_count(keys, np.zeros(1 << 16, np.uint32), order := np.empty(len(rows), np.uint32))
         yield from (rows.take(part) for part in np.array_split(order, max(len(rows) // _BLOCK_ROWS, 1)))

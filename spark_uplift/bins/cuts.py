@@ -1,6 +1,5 @@
 """Learning each feature's bins from a sample. Nothing here depends on the order of its rows."""
 
-import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -13,6 +12,7 @@ from spark_uplift.bins.spellings import counted_levels
 
 NO_DOMINANT_BIN = -1
 _FEWEST_LEVEL_ROWS = 8
+_POWERS_OF_TEN = np.array([float(10**power) for power in range(309)])  # Exact, as `np.power` need not be.
 _DOMINANT_SHARE = 0.25  # Above this, listing the other rows is quicker than visiting every row.
 
 
@@ -48,17 +48,21 @@ def even_boundaries(counts: np.ndarray, max_bins: int) -> np.ndarray:
     return ends[: max_bins - 1]
 
 
-def _cut_between(low: Any, high: Any) -> Any:
-    """A cut with low <= cut < high, near the middle and with few digits, so that rules read well."""
-    if isinstance(low, int):
-        return (low + high) // 2
-    if math.isinf(low):
-        return high - max(1.0, abs(high)) if math.isfinite(high) else 0.0  # At worst, minus infinity.
-    if math.isinf(high):
-        return low
-    half_gap = high / 2 - low / 2
-    cut = round(low + half_gap, -math.floor(math.log10(half_gap))) if 0 < half_gap < 1e300 else low
-    return cut if low < cut < high else low
+def _cuts_between(low: np.ndarray, high: np.ndarray) -> np.ndarray:
+    """Cuts with low <= cut < high, near the middle and with few digits, so that rules read well."""
+    if low.dtype.kind == "i":
+        return (low >> 1) + (high >> 1) + (low & high & 1)
+    with np.errstate(all="ignore"):
+        half_gap = high / 2 - low / 2
+        middle, fine = low + half_gap, half_gap < 1
+        power = np.searchsorted(_POWERS_OF_TEN[1:], np.where(fine, 9.999 / half_gap, half_gap), "right")
+        scale = _POWERS_OF_TEN[power]
+        cuts = np.where(fine, np.rint(middle * scale) / scale, np.rint(middle / scale) * scale)
+        cuts = np.where((low < cuts) & (cuts < high), cuts, low)
+        below = np.where(
+            np.isfinite(high), high - np.maximum(1.0, np.abs(high)), 0.0
+        )  # At worst, minus infinity.
+    return np.where(np.isinf(low), below, cuts)
 
 
 def _learn_cuts(values: pa.Array, copies: np.ndarray, categorical: bool, max_bins: int) -> tuple[Any, ...]:
@@ -67,9 +71,10 @@ def _learn_cuts(values: pa.Array, copies: np.ndarray, categorical: bool, max_bin
     if pa.types.is_string(values.type):
         distinct, counts = counted_levels(values, copies)
     else:
-        # Adding makes -0.0 into 0.0.
-        distinct, inverse = np.unique(values.to_numpy() + 0, return_inverse=True)
-        counts = np.bincount(inverse, copies)
+        numbers = values.to_numpy() + 0  # Adding makes -0.0 into 0.0.
+        distinct, counts = np.unique(numbers, return_counts=True)
+        if copies.max() > 1:
+            counts = np.bincount(np.searchsorted(distinct, numbers), copies)
     if categorical:
         commonest = np.argsort(-counts, kind="stable")[: max_bins - 1]
         # Of a long tail, the levels that luck drew a few times are no better known than the rest.
@@ -80,7 +85,7 @@ def _learn_cuts(values: pa.Array, copies: np.ndarray, categorical: bool, max_bin
     # A cut may stray a quarter of the way into its bins to find a rounder number, but a lone value stays alone.
     widths = np.diff(ends, prepend=-1, append=len(counts) - 1)
     play = np.minimum(widths[:-1], widths[1:]) // 4
-    return tuple(map(_cut_between, distinct[ends - play].tolist(), distinct[ends + 1 + play].tolist()))
+    return tuple(_cuts_between(distinct[ends - play], distinct[ends + 1 + play]).tolist())
 
 
 def learn_bins(

@@ -13,9 +13,12 @@ from spark_uplift.bins.layout import MISSING_BIN, N_BINS, OTHER_BIN
 from spark_uplift.bins.spellings import find_levels, level_keys
 from spark_uplift.errors import InputError
 from spark_uplift.numerics.jit import kernel
+from spark_uplift.tables.arrow.values import filled
 
 KINDS = ("number", "integer", "boolean", "date", "timestamp", "string", "array")
-_TILE_ROWS = 256
+_TILE_ROWS = 512
+_MAGNITUDE = np.int64(2**63 - 1)  # A float's bits but its sign.
+_INFINITY = np.float64(np.inf).view(np.int64)
 _NUMERIC_KINDS = {"number", "integer", "boolean"}
 
 
@@ -46,7 +49,8 @@ class InputColumn:
             encoded = pa.types.is_dictionary(values.type) and len(values.dictionary) <= len(values)
             return [values if encoded else values.cast(pa.string())]
         if self.kind != "array":
-            return [values.cast(pa.float64() if pa.types.is_floating(values.type) else pa.int64())]
+            wanted = pa.float64() if pa.types.is_floating(values.type) else pa.int64()
+            return [values if values.type == wanted else values.cast(wanted)]
         lengths = pc.list_value_length(values).drop_null().to_numpy()
         if (lengths != self.width).any():
             raise InputError(
@@ -60,26 +64,27 @@ class InputColumn:
 
 
 @kernel
-def _search_tiles(
-    values: np.ndarray, cuts: np.ndarray, n_levels: int, bins: np.ndarray, room: np.ndarray
-) -> None:
-    # Within a tile, rows equal to the first take its bin unsearched, and the others descend the binary
-    # search together, a level at a time and with no branch.
-    rows, below = room[0], room[1]
-    for start in range(0, len(values), len(rows)):
-        tile, out = values[start : start + len(rows)], bins[start : start + len(rows)]
-        rows[0], n = 0, np.uint64(1)
-        for i in range(1, len(tile)):
-            rows[n] = i
-            n += np.uint64(tile[i] != tile[0])
-        below[:n] = 0
-        for level in range(n_levels - 1, -1, -1):
-            step, middles = np.uint64(1 << level), cuts[(1 << level) - 1 :]
-            for j in range(n):
-                below[j] += step * np.uint64(middles[below[j]] < tile[rows[j]])
-        out[:] = below[0] + 1
-        for j in range(n):
-            out[rows[j]] = (below[j] + np.uint64(1)) * np.uint64(tile[rows[j]] == tile[rows[j]])
+def _search(words: Any, magnitude: np.int64, cuts: np.ndarray, bins: np.ndarray, room: np.ndarray) -> None:
+    """Compare many rows at once with every 16th cut, and finish each by a binary search with no branch.
+
+    Integers compare sooner than floats. Flipping a negative float's `magnitude` bits puts its word in order, and
+    for integers that is 0.
+    """
+    keys, below = room[0], room[1].view(np.uint64)
+    for first in range(0, len(words), len(keys)):
+        tile, out = words[first : first + len(keys)], bins[first:]
+        for i in range(len(tile)):
+            key, passed = tile[i] ^ (tile[i] >> 63 & magnitude), 0
+            for cut in range(15, N_BINS - 1, 16):
+                passed += cuts[cut] < key
+            keys[i], below[i] = key, 16 * passed
+        for i in range(len(tile)):
+            key, at = keys[i], below[i]
+            for level in range(3, -1, -1):
+                at += np.uint64(cuts[at + np.uint64((1 << level) - 1)] < key) << np.uint64(level)
+            below[i] = at
+        for i in range(len(tile)):
+            out[i] = (below[i] + np.uint64(1)) * np.uint64(tile[i] & magnitude <= _INFINITY)
 
 
 @dataclass(frozen=True)
@@ -106,19 +111,19 @@ class Feature:
 
     @cached_property
     def _float_cuts(self) -> np.ndarray:
-        return np.array([*self.cuts, *[np.inf] * (N_BINS - len(self.cuts))], np.float64)
+        words = (np.array([*self.cuts, *[np.inf] * (N_BINS - len(self.cuts))], np.float64) + 0.0).view(
+            np.int64
+        )
+        return words ^ (words >> 63 & _MAGNITUDE)
 
     @cached_property
     def _integer_cuts(self) -> np.ndarray:
         return np.array([*self.cuts, *[2**63 - 1] * (N_BINS - len(self.cuts))], np.int64)
 
-    def _search(self, values: np.ndarray, cuts: np.ndarray, bins: np.ndarray) -> None:
-        _search_tiles(values, cuts, len(self.cuts).bit_length(), bins, np.empty((2, _TILE_ROWS), np.uint16))
-
     def _text_bins(self, values: pa.Array) -> np.ndarray:
         if pa.types.is_dictionary(values.type):
             by_code = pa.array(self._text_bins(values.dictionary))
-            return by_code.take(values.indices).fill_null(MISSING_BIN).to_numpy()
+            return filled(by_code.take(values.indices), MISSING_BIN)
         found = find_levels(values.cast(pa.string()), pa.array(self.keys, pa.string()))
         bins = (found + (OTHER_BIN + 1)).astype(np.uint8)
         if values.null_count:
@@ -126,6 +131,7 @@ class Feature:
         return bins
 
     def write_bins(self, values: pa.Array, bins: np.ndarray) -> None:
+        room = np.empty((2, _TILE_ROWS), np.int64)
         exact = pa.types.is_integer(values.type) and self.kind not in ("number", "array")
         if self.kind == "string":
             bins[:] = self._text_bins(values)
@@ -136,16 +142,12 @@ class Feature:
             bins[:] = position.fill_null(-1).to_numpy() + OTHER_BIN + 1
             bins[values.is_null(nan_is_null=True).to_numpy(zero_copy_only=False)] = MISSING_BIN
         elif exact:  # Integers above 2**53 would collide as floats.
-            self._search(values.fill_null(0).to_numpy(), self._integer_cuts, bins)
+            _search(filled(values, 0), 0, self._integer_cuts, bins, room)
             if values.null_count:
                 bins[values.is_null().to_numpy(zero_copy_only=False)] = MISSING_BIN
         else:
-            numbers = values.cast(pa.float64(), safe=False)
-            self._search(
-                (numbers.fill_null(np.nan) if values.null_count else numbers).to_numpy(),
-                self._float_cuts,
-                bins,
-            )
+            numbers = values if values.type == pa.float64() else values.cast(pa.float64(), safe=False)
+            _search(filled(numbers, np.nan).view(np.int64), _MAGNITUDE, self._float_cuts, bins, room)
 
 
 def feature_values(columns: Sequence[InputColumn], arrays: Sequence[pa.Array]) -> Iterator[pa.Array]:

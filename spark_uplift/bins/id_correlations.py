@@ -23,12 +23,13 @@ class IdCorrelations(NamedTuple):
             return cls(0.0, 0.0, 0.0, np.zeros(len(bins)))
         unit, copies = np.unique(sample.rows["id"], return_inverse=True)[1], sample.copies.astype(float)
         sizes = np.bincount(unit, copies)
-        n_pairs = sizes @ (sizes - 1)
+        if not (n_pairs := sizes @ (sizes - 1)):
+            return cls(0.0, 0.0, 0.0, np.zeros(len(bins)))
 
         def correlation(codes: np.ndarray) -> float:
             centred = codes - np.average(codes, weights=copies)
             squares = copies @ centred**2
-            if not n_pairs or squares < 1e-6:
+            if squares < 1e-6:
                 return 0.0
             pairs = np.square(np.bincount(unit, copies * centred)).sum() - squares
             # Rounded, because the last digits depend on the order of the sample.

@@ -23,8 +23,9 @@ from spark_uplift.errors import SOURCE_CHANGED, InputError
 from spark_uplift.experiment.sample import Sample
 from spark_uplift.experiment.scan import Experiment
 from spark_uplift.numerics.hashes import hash_of
+from spark_uplift.tables.arrow.values import filled
 from spark_uplift.tables.arrow.xxhash import fold
-from spark_uplift.tables.expressions import Expression, Flag, Grid
+from spark_uplift.tables.expressions import Expression, Flag, Grid, Plain
 from spark_uplift.tables.progress import Progress
 from spark_uplift.tables.snapshot import LocalSnapshot, Recipe, Snapshot
 from spark_uplift.tables.table import Batch, Table
@@ -53,6 +54,8 @@ def _levelled(facts: Experiment, binner: Binner, bins: np.ndarray, copies: np.nd
 
 def _level_hashes(column: InputColumn, array: pa.Array) -> np.ndarray:
     (values,) = feature_values([column], [array])
+    if pa.types.is_dictionary(values.type):
+        return filled(pa.array(_level_hashes(column, values.dictionary)).take(values.indices), 0)
     return fold(np.zeros(len(values), np.uint64), values, skip_nan=True)
 
 
@@ -206,7 +209,10 @@ class Intake:
             batch = {name: sample.rows[name].combine_chunks() for name in facts.reads}
             snapshot: Snapshot = LocalSnapshot.of([make(batch)], recipe, progress.report)
         else:
-            reads = facts.reads | {f"c{position}": grid for position, (grid, _) in self.grids.items()}
+            reads = {
+                k: replace(v, encoded=True) if isinstance(v, Plain) else v for k, v in facts.reads.items()
+            }
+            reads |= {f"c{position}": grid for position, (grid, _) in self.grids.items()}
             reads |= {"outcome": Flag(reads["outcome"])} if facts.binary else {}
             snapshot = table.snapshot({**reads, **(more or {})}, recipe, progress)
         if not facts.n_rows / _SLACK <= snapshot.n_rows <= facts.n_rows * _SLACK:

@@ -25,8 +25,9 @@ def _fold_in(hashes: np.ndarray, values: np.ndarray) -> None:
 
 def hash_of(*keys: npt.ArrayLike) -> np.ndarray:
     """Uniform uint64 hashes of integer keys, which broadcast against each other."""
-    arrays = np.broadcast_arrays(*keys)
-    hashes = np.zeros(arrays[0].size, np.uint64)
-    for array in arrays:
-        _fold_in(hashes, array.astype(np.uint64, order="C").reshape(-1))
-    return hashes.reshape(arrays[0].shape)
+    hashes = np.zeros((), np.uint64)
+    for key in keys:
+        shape = np.broadcast(hashes, key).shape
+        hashes = hashes if hashes.shape == shape else np.full(shape, hashes)
+        _fold_in(hashes.reshape(-1), np.broadcast_to(key, shape).astype(np.uint64, order="C").reshape(-1))
+    return hashes

@@ -19,6 +19,7 @@ class Plain:
 
     name: str
     most_characters: int | None = None  # For text.
+    encoded: bool = False  # Whether text may come dictionary-encoded, which is quicker where it is stored so.
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ import pyarrow as pa
 from spark_uplift.errors import find_name
 from spark_uplift.numerics.jit import kernel
 from spark_uplift.numerics.threads import in_parallel
-from spark_uplift.tables.arrow.values import as_keys, columns_in, evaluate, keys_of, kind_of
+from spark_uplift.tables.arrow.values import as_keys, columns_in, decoded, evaluate, filled, keys_of, kind_of
 from spark_uplift.tables.arrow.xxhash import SEED, fold
 from spark_uplift.tables.copies import CopyCounter
 from spark_uplift.tables.expressions import Drawn, Hash, Plain, Stored
@@ -30,14 +30,18 @@ class Part(NamedTuple):
     """Some rows, in order."""
 
     rows: np.ndarray  # Their positions in the source.
-    columns: dict[str, pa.Array]
+    columns: dict[str, pa.Array]  # Text may be dictionary-encoded, though its field is not.
+
+    def column(self, field: pa.Field) -> pa.Array:
+        values = self.columns[field.name]
+        return values if values.type == field.type else decoded(values)
 
     def read(self, reads: Reads) -> Batch:
         return {name: evaluate(read, self.columns, len(self.rows)) for name, read in reads.items()}
 
     def where(self, kept: np.ndarray) -> "Part":
-        mask = pa.array(kept)
-        return Part(self.rows[kept], {name: values.filter(mask) for name, values in self.columns.items()})
+        at = pa.array(positions := np.flatnonzero(kept))
+        return Part(self.rows[positions], {name: values.take(at) for name, values in self.columns.items()})
 
 
 # From the names that are wanted to the work that makes each part, which any thread may do.
@@ -81,14 +85,21 @@ def _add_totals(group: np.ndarray, values: np.ndarray, totals: np.ndarray) -> No
 def _groups(most: int, batch: Batch) -> dict[Any, Group]:
     keys = as_keys(batch.pop("")).dictionary_encode(null_encoding="encode")
     group, n_groups = keys.indices.to_numpy(), len(keys.dictionary)
-    found = {name: np.tile([0, 0, np.inf, -np.inf, 0], (n_groups, 1)) for name in batch}
-    for name, values in batch.items():
-        _add_totals(group, values.cast(pa.float64(), safe=False).fill_null(np.nan).to_numpy(), found[name])
+
+    def totals_of(values: pa.Array) -> np.ndarray:
+        totals = np.tile([0, 0, np.inf, -np.inf, 0], (n_groups, 1))
+        _add_totals(group, filled(values.cast(pa.float64(), safe=False), np.nan), totals)
+        return totals
+
+    # Most reads ask whether a column is null, and it never is.
+    zeros = totals_of(pa.array(np.zeros(len(group))))
+    found = {
+        name: zeros if values.type == pa.bool_() and values.false_count == len(group) else totals_of(values)
+        for name, values in batch.items()
+    }
     return {
-        key: Group(n_rows, {name: Totals.of(*totals[i].tolist()) for name, totals in found.items()})
-        for i, (key, n_rows) in enumerate(
-            zip(keys.dictionary[:most].to_pylist(), np.bincount(group).tolist(), strict=False)
-        )
+        key: Group(int(zeros[i, 0]), {name: Totals.of(*totals[i].tolist()) for name, totals in found.items()})
+        for i, key in enumerate(keys.dictionary[:most].to_pylist())
     }
 
 
@@ -167,8 +178,7 @@ class ArrowTable(Table):
         """Every column of every row, in order."""
         schema = self.schema
         return self._each(
-            self._names,
-            lambda part: pa.record_batch([part.columns[name] for name in self._names], schema=schema),
+            self._names, lambda part: pa.record_batch([*map(part.column, schema)], schema=schema)
         )
 
     def map_keys(self, name: str) -> list[str]:
@@ -316,9 +326,7 @@ class ArrowTable(Table):
 
     def _restored(self, fields: list[pa.Field], keep: bool) -> Any:
         parts = list(self._each([field.name for field in fields], lambda part: part))
-        columns = [
-            pa.chunked_array([part.columns[field.name] for part in parts], field.type) for field in fields
-        ]
+        columns = [pa.chunked_array([part.column(field) for part in parts], field.type) for field in fields]
         rows, table = (
             np.concatenate([np.arange(0), *(part.rows for part in parts)]),
             pa.table(columns, schema=pa.schema(fields)),

@@ -14,6 +14,8 @@ from spark_uplift.tables import expressions as e
 from spark_uplift.tables.arrow.xxhash import SEED, fold
 
 _NUMBERS = pa.list_(pa.float64())
+_PLAIN = (pa.float64(), pa.int64(), pa.string())
+_ENCODED_TEXT = pa.dictionary(pa.int32(), pa.string())
 
 
 def kind_of(data_type: pa.DataType) -> str:
@@ -38,8 +40,18 @@ def kind_of(data_type: pa.DataType) -> str:
     return next((kind for kind, holds in tests.items() if holds), "other")
 
 
+def decoded(values: pa.Array) -> pa.Array:
+    return values.dictionary_decode() if pa.types.is_dictionary(values.type) else values
+
+
+def filled(values: pa.Array, instead: Any) -> np.ndarray:
+    """With `instead` for each null. Arrow would copy the values even if there were none."""
+    return (values.fill_null(instead) if values.null_count else values).to_numpy()
+
+
 def _plain(values: pa.Array) -> pa.Array:
-    values = values.dictionary_decode() if pa.types.is_dictionary(values.type) else values
+    if (values := decoded(values)).type in _PLAIN:
+        return values
     kind = kind_of(values.type)
     if pa.types.is_decimal(values.type):  # Arrow's direct cast is not correctly rounded, and Spark's is.
         values = values.cast(pa.string())
@@ -52,7 +64,7 @@ def _plain(values: pa.Array) -> pa.Array:
 
 
 def _number(values: pa.Array) -> pa.Array:
-    return _plain(values).cast(pa.float64(), safe=False)
+    return values if values.type == _PLAIN[0] else _plain(values).cast(pa.float64(), safe=False)
 
 
 def _entry(values: pa.Array, key: str) -> pa.Array:
@@ -95,7 +107,7 @@ def _grid(grid: e.Grid, values: pa.Array) -> pa.Array:
         clipped = pc.max_element_wise(clipped, grid.first, skip_nulls=False)
         return pc.subtract(clipped, grid.first - 1).fill_null(0)
     codes = np.empty(len(values), np.int64)
-    _round_up(values.fill_null(np.nan).to_numpy(), grid.scale, grid.NUDGE, grid.first, grid.last, codes)
+    _round_up(filled(values, np.nan), grid.scale, grid.NUDGE, grid.first, grid.last, codes)
     return pa.array(codes)
 
 
@@ -108,6 +120,8 @@ def as_keys(values: pa.Array) -> pa.Array:
 
 def evaluate(read: e.Expression, columns: Mapping[str, pa.Array], n_rows: int) -> pa.Array:
     match read:
+        case e.Plain(name, encoded=True) if columns[name].type == _ENCODED_TEXT:
+            return columns[name]
         case e.Plain(name, most):
             return pc.utf8_slice_codeunits(_plain(columns[name]), 0, most) if most else _plain(columns[name])
         case e.Number(name):
@@ -120,14 +134,17 @@ def evaluate(read: e.Expression, columns: Mapping[str, pa.Array], n_rows: int) -
             return pc.list_value_length(columns[name])
         case e.IsNull(name):
             return columns[name].is_null()
+        case e.Position(name) if columns[name].type == _ENCODED_TEXT:
+            texts = columns[name].dictionary
+            return evaluate(read, {name: texts}, len(texts)).take(columns[name].indices).fill_null(-1)
         case e.Position(name, listed):
             values = as_keys(_plain(columns[name]))
-            return pc.index_in(values, pa.array(listed, values.type)).fill_null(-1).cast(pa.int64())
+            return pa.array(filled(pc.index_in(values, pa.array(listed, values.type)), -1).astype(np.int64))
         case e.Grid(of):
             return _grid(read, evaluate(of, columns, n_rows))
         case e.Flag(of):
             numbers = evaluate(of, columns, n_rows).to_numpy(zero_copy_only=False)
-            return pa.array((numbers != 0).astype(np.int64) + ((numbers != 0) & (numbers != 1)))
+            return pa.array(((numbers != 0) * (np.uint8(1) + (numbers != 1))).astype(np.int64))
         case e.Hash(parts):
             hashes = np.full(n_rows, SEED, np.uint64)
             for part in parts:

@@ -87,7 +87,8 @@ def _fixed(values: pa.Array) -> np.ndarray:
         values = values.cast(pa.timestamp("us", kind.tz), safe=False)
     wide = pa.types.is_timestamp(kind) or kind in (pa.int64(), pa.uint32())
     values = values.cast(pa.date32()) if pa.types.is_date(kind) else values
-    return values.cast(pa.int64() if wide else pa.int32()).fill_null(0).to_numpy()
+    values = values.cast(pa.int64() if wide else pa.int32())
+    return (values.fill_null(0) if values.null_count else values).to_numpy()
 
 
 def offsets_and_bytes(values: pa.Array) -> tuple[np.ndarray, np.ndarray]:

@@ -33,6 +33,7 @@ _FORMAT_OF_ENDING = {
 _OPTIONS_OF = {"json": {"multiline"}, "parquet": {"mergeschema"}, "orc": {"mergeschema"}}
 _SPARK_SCHEMA = b"org.apache.spark.sql.parquet.row.metadata"
 _BATCH_VALUES = 1 << 22
+_CODE_BYTES = 3
 FilePath = str | os.PathLike[str]
 Options = Mapping[str, str] | None
 
@@ -160,7 +161,19 @@ def _schema(file: str, format: str) -> pa.Schema:
     return pa.schema(fields)
 
 
-def _batches(file: str, format: str, names: list[str]) -> Iterator[pa.RecordBatch]:
+def _repetitive(footer: pq.FileMetaData, texts: list[str]) -> list[str]:
+    """Those columns of text that take so few bytes that they must be stored as codes of a small dictionary."""
+    if not (texts and footer.num_row_groups):
+        return []
+    chunks = map(footer.row_group(0).column, range(footer.num_columns))
+    small = {
+        one.path_in_schema for one in chunks if one.total_uncompressed_size < _CODE_BYTES * one.num_values
+    }
+    return [name for name in texts if name in small]
+
+
+def _batches(file: str, format: str, names: list[str], texts: list[str]) -> Iterator[pa.RecordBatch]:
+    """`texts` are those of the names that may come dictionary-encoded."""
     with _refusals(file, format), pa.OSFile(file) as source:
         if format == "orc":
             from pyarrow import orc
@@ -170,14 +183,19 @@ def _batches(file: str, format: str, names: list[str]) -> Iterator[pa.RecordBatc
                 stripes.read_stripe(i, names or stripes.schema.names[:1]) for i in range(stripes.nstripes)
             )
         else:
+            footer = pq.read_metadata(source)
+            options = {"coerce_int96_timestamp_unit": "us", "buffer_size": 1 << 18, "pre_buffer": False}
             parquet = pq.ParquetFile(
-                source, coerce_int96_timestamp_unit="us", buffer_size=1 << 18, pre_buffer=False
+                source, metadata=footer, read_dictionary=_repetitive(footer, texts), **options
             )
             n_rows = min(max(_BATCH_VALUES // max(len(names), 1), 1 << 12), 1 << 18)
-            for group in range(
-                parquet.num_row_groups
-            ):  # Asked for all, some versions keep every group in memory.
+            # Asked for all groups, some versions keep every one in memory.
+            for group in range(parquet.num_row_groups):
                 yield from parquet.iter_batches(n_rows, [group], names)
+
+
+def _as_type(values: pa.Array, kind: pa.DataType, may_be_encoded: bool) -> pa.Array:
+    return values if may_be_encoded or values.type == kind else values.cast(kind)
 
 
 def _columnar(files: list[str], keys: list[str], roles: Roles | None, format: str) -> ArrowTable:
@@ -196,18 +214,23 @@ def _columnar(files: list[str], keys: list[str], roles: Roles | None, format: st
     schema = pa.schema([*schema, *plan.schema])
 
     def read(names: list[str]) -> Iterator[pa.RecordBatch]:
-        wanted = pa.schema(map(schema.field, names))
+        wanted = list(map(schema.field, names))
         for position, (file, own) in enumerate(zip(files, schemas, strict=True)):
             present = set(own.names)
-            for batch in _batches(file, format, [name for name in names if name in present]):
+            texts = [
+                f.name
+                for f in wanted
+                if f.name in present and own.field(f.name).type == f.type == pa.string()
+            ]
+            for batch in _batches(file, format, [name for name in names if name in present], texts):
                 columns = [
-                    batch[field.name].cast(field.type)
+                    _as_type(batch[field.name], field.type, field.name in texts)
                     if field.name in present
                     else pa.repeat(by_file[field.name][position], len(batch))
                     if field.name in needs
                     else pa.nulls(len(batch), field.type)
                     for field in wanted
                 ]
-                yield pa.record_batch(columns, schema=wanted)
+                yield pa.record_batch(columns, names)
 
     return ArrowTable.of_batches(schema, read)
