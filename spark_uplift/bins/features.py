@@ -158,17 +158,33 @@ def feature_values(columns: Sequence[InputColumn], arrays: Sequence[pa.Array]) -
 
 @dataclass(frozen=True)
 class Binner:
+    """The columns' features may be followed by pages: further levels of a categorical one, under its name."""
+
     columns: tuple[InputColumn, ...]
     features: tuple[Feature, ...]
+
+    @property
+    def n_own(self) -> int:
+        return sum(column.width for column in self.columns)
+
+    @cached_property
+    def owners(self) -> np.ndarray:
+        """For each feature, its own position, or for a page that of the feature that it continues."""
+        by_column = {feature.column: index for index, feature in enumerate(self.features[: self.n_own])}
+        return np.array(
+            [*range(self.n_own), *(by_column[page.column] for page in self.features[self.n_own :])], int
+        )
 
     def bin(self, arrays: Sequence[Any]) -> np.ndarray:
         """Bins of shape [feature, row], from an Arrow array for each column, or a numpy array of its bins."""
         bins = np.empty((len(self.features), len(arrays[0])), np.uint8)
-        for feature, values, out in zip(
-            self.features, feature_values(self.columns, arrays), bins, strict=True
-        ):
-            if isinstance(values, np.ndarray):
-                out[:] = values
-            else:
-                feature.write_bins(values, out)
+        paged = set(self.owners[self.n_own :].tolist())
+        for owner, values in enumerate(feature_values(self.columns, arrays)):
+            if owner in paged and isinstance(values, pa.StringArray):
+                values = values.dictionary_encode()
+            for index in np.flatnonzero(self.owners == owner) if owner in paged else [owner]:
+                if isinstance(values, np.ndarray):
+                    bins[index] = values
+                else:
+                    self.features[index].write_bins(values, bins[index])
         return bins
