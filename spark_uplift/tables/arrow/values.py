@@ -67,10 +67,20 @@ def _number(values: pa.Array) -> pa.Array:
     return values if values.type == _PLAIN[0] else _plain(values).cast(pa.float64(), safe=False)
 
 
+def _map_entry(maps: pa.MapArray, key: str) -> pa.Array:
+    """Arrow's map_lookup takes half a microsecond a row."""
+    ends = maps.offsets.to_numpy()
+    is_key = pc.equal(maps.keys[ends[0] : ends[-1]], pa.scalar(key).cast(maps.type.key_type))
+    found = np.append(np.flatnonzero(is_key.to_numpy(zero_copy_only=False)) + ends[0], ends[-1])
+    firsts = found[np.searchsorted(found, ends[:-1])]
+    absent = (firsts >= ends[1:]) | maps.is_null().to_numpy(zero_copy_only=False)
+    return maps.items.take(pa.array(firsts, mask=absent))
+
+
 def _entry(values: pa.Array, key: str) -> pa.Array:
     kind = values.type
     if pa.types.is_map(kind):
-        return _number(pc.map_lookup(values, pa.scalar(key).cast(kind.key_type), "first"))
+        return _number(_map_entry(values, key))
     if pa.types.is_struct(kind):
         found = kind.get_field_index(key)
         return pa.nulls(len(values), pa.float64()) if found < 0 else _number(values.flatten()[found])
