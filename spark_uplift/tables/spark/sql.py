@@ -116,6 +116,8 @@ class Compiler:
         return f"nanvl({self.text(read)}, NULL)" if is_number else self.text(read)
 
     def text(self, read: e.Expression) -> str:
+        if isinstance(read, e.Plain):  # Nothing else in it bears on the values.
+            read = e.Plain(read.name, read.most_characters)
         if read in self._kept:
             return self._kept[read]
         match read:
