@@ -167,11 +167,12 @@ class Measures:
             found["score"]["fine"], found["sizes"], pooled, largest, self.counts.survey.binary
         )
 
-    def _beside_control(self) -> list[np.ndarray]:
+    def _beside_control(self) -> tuple[np.ndarray, np.ndarray]:
         """The effective rows, and their events, of each arm and of the control: (arms, 2)."""
         survey = self.counts.survey
         counts = survey.effective_rows, survey.events * survey.effective_rows / survey.rows
-        return [np.stack(np.broadcast_arrays(own, own[0]), axis=-1) for own in counts]
+        rows, events = (np.stack(np.broadcast_arrays(own, own[0]), axis=-1) for own in counts)
+        return rows, events
 
     def arm_effects(self, outcome: str) -> Figure:
         effect = figures(curves.arm_means, self.counts.found["arms", outcome])["effect"]

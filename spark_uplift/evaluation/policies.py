@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from operator import itemgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -123,7 +124,7 @@ class Policies:
         steps, treated, spend = np.cumsum(np.vstack([np.zeros(3), found["spend"]]), axis=0).T
         tally, points = of_cells(found["changes"], lambda part: 0 * part[:2]), [Estimate(0.0, 0.0, 0.0)]
         for first in range(0, 2 * len(found["spend"]), 2):
-            change = of_cells(found["changes"], lambda part, first=first: part[first : first + 2])
+            change = of_cells(found["changes"], itemgetter(slice(first, first + 2)))
             tally = {name: tally[name] + change[name] for name in tally}
             # Rows that have moved on to a dearer arm leave rounding errors behind.
             sums = tally["sums"] * (np.abs(tally["sums"]) > _ROUNDING * np.abs(change["sums"]))

@@ -178,5 +178,5 @@ def best_blanket(result: Any) -> str:
 def evaluation_text(result: Any) -> str:
     advice = [verdict(result)] if result.doubt else [headline(result), *reasons(result), scope(result)]
     tables = [findings.policies_table(result), findings.segments_table(result)]
-    analysis = ["\n".join(findings.supporting_sentences(result)), findings.metrics_table(result)]
-    return findings.as_text(["\n".join(advice), *tables, *analysis, "\n".join(result.notes)])
+    analysis, metrics = "\n".join(findings.supporting_sentences(result)), findings.metrics_table(result)
+    return findings.as_text(["\n".join(advice), *tables, analysis, metrics, "\n".join(result.notes)])

@@ -41,7 +41,7 @@ def _chord(axes: Axes, x: Any, y: Any) -> None:
 
 
 def _legend(axes: Axes) -> None:
-    n_columns = 4 if axes.figure.bbox_inches.width >= WIDE else 2
+    n_columns = 4 if axes.figure.bbox.width >= WIDE * axes.figure.dpi else 2
     axes.legend(
         frameon=False, fontsize=9, labelcolor=INK, ncols=n_columns, loc="lower left", bbox_to_anchor=(0, 1)
     )

@@ -6,6 +6,8 @@ import numpy as np
 import pandas as pd
 import pytest
 from evaluation_rows import measured
+from hypothesis import given
+from hypothesis import strategies as st
 
 from spark_uplift import (
     InputError,
@@ -70,6 +72,29 @@ def test_the_gain_is_the_effect_on_the_rows_that_the_two_policies_treat_differen
     assert result.gain_over_blanket == pytest.approx(-share * spared.mean().diff()[1])
     error = share * np.sqrt((spared.var() / spared.size()).sum())
     assert np.ptp(result.gain_interval) == pytest.approx(2 * 1.96 * error, rel=0.02)
+
+
+@given(st.integers(0, 10**6), st.integers(2, 5), st.sampled_from([None, 3]))
+def test_the_gain_matches_inverse_propensity_weighting_by_hand(seed, n_arms, n_blocks):
+    rng, n = np.random.default_rng(seed), 600
+    chances = rng.dirichlet(np.full(n_arms, 10), n)
+    arm = (rng.random((n, 1)) > chances.cumsum(axis=1)[:, :-1]).sum(axis=1)
+    score, offer, weight = rng.normal(size=n), rng.integers(1, n_arms, n), rng.uniform(0.5, 2, n)
+    outcome, chance = rng.normal(size=n_arms)[arm] + rng.normal(size=n), chances[np.arange(n), arm]
+    advice = Policies(
+        measured(score, arm, outcome, n_blocks, weight, propensity=chance, score_offer=offer)
+    ).advice
+
+    def mean(rows):
+        return np.average(outcome[rows], weights=(weight / chance)[rows])
+
+    action, best = offer * (score > 0), np.argmax([mean(arm == own) for own in range(n_arms)])
+    differs = action != best
+    gain = np.average(differs, weights=weight) * (
+        mean(differs & (arm == action)) - mean(differs & (arm == best))
+    )
+    assert advice.best_blanket == best and advice.gain.value == pytest.approx(gain)
+    assert advice.gain.lower <= advice.gain.value <= advice.gain.upper
 
 
 def test_the_luckiest_of_many_equal_arms_does_not_spoil_the_interval():
