@@ -7,7 +7,6 @@ import time
 from pathlib import Path
 
 DOCS = Path(__file__).resolve().parents[1] / "docs"
-CRITEO_ROWS = 13_979_592
 CRITEO = {"feature_cols": [f"f{i}" for i in range(12)], "outcome_col": "visit"}
 
 
@@ -29,13 +28,6 @@ def timed(function, *arguments, **options):
     start = time.perf_counter()
     result = function(*arguments, **options)
     return result, time.perf_counter() - start
-
-
-def stored(spark, path, make):
-    """A Parquet table, generated on first use."""
-    if not Path(path, "_SUCCESS").exists():
-        make().write.mode("overwrite").parquet(str(path))
-    return spark.read.parquet(str(path))
 
 
 class Table:

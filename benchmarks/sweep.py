@@ -1,4 +1,4 @@
-"""Time every public function and command on shapes that nothing was tuned to.
+"""Time every public function and command on the tables of `shapes.py`, and print the times.
 
     python benchmarks/sweep.py [engines] [functions] [in_process] [commands] [--tables wide:1000000 ...]
 
@@ -15,43 +15,19 @@ from pathlib import Path
 
 import pyarrow.dataset as ds
 import pyarrow.parquet as pq
-from harness import Table, session, stored, timed
+import shapes
+from harness import Table, session, timed
 
 import spark_uplift as su
 
 TABLES = [
-    *(f"{shape}:{n}" for n in (10_000, 1_000_000) for shape in ("wide", "strings", "arms")),
+    *(f"{shape}:{n}" for n in (10_000, 1_000_000) for shape in ("strings", "arms")),
+    "wide:10000",
     "mixed:14000000",
 ]
 ENGINES_TABLE = "mixed:1000000"
 WARM_UP_TABLE = "strings:2000"
 FEW_ROWS = 10_000
-
-
-def uniform(stream):
-    return f"(pmod(xxhash64(id, {stream}), 1000003) / 1000003D)"
-
-
-def simulate(spark, shape, n_rows):
-    """wide: 100 numbers. strings: 12 of 4 to 10,000 levels. arms: 10 arms and revenue. mixed: some of each."""
-    n_numbers, n_strings, n_arms = {
-        "wide": (100, 0, 2),
-        "strings": (2, 12, 2),
-        "arms": (8, 0, 10),
-        "mixed": (6, 3, 3),
-    }[shape]
-    columns = [f"round(-ln(1 - {uniform(i)}) * 30, 2) AS x{i}" for i in range(n_numbers)]
-    for i in range(n_strings):
-        n_levels = round(4 * 2500 ** (i / (n_strings - 1)))
-        columns.append(f"concat('level ', int(pow({uniform(200 + i)}, 3) * {n_levels})) AS xs{i}")
-    rows = spark.range(0, n_rows, 1, max(n_rows // 1_000_000, 2))
-    rows = rows.selectExpr("id", *columns, f"int({uniform(300)} * {n_arms}) AS treatment")
-    segment = "xs0 = 'level 0'" if n_strings else "x2 > 20"
-    chance = (
-        f"0.05 + x0 / 1000 + int(treatment > 0) * (int({segment}) * 0.05 + x1 * treatment / {n_arms * 1000})"
-    )
-    spend = f" * exp(2 + 2 * {uniform(302)})" if n_arms > 2 else ""
-    return rows.selectExpr("*", f"double({uniform(301)} < {chance}){spend} AS outcome")
 
 
 def consume(df):
@@ -60,12 +36,8 @@ def consume(df):
         df.write.format("noop").mode("overwrite").save()
 
 
-def features_in(path):
-    return [name for name in ds.dataset(path).schema.names if name.startswith("x")]
-
-
 def functions(path, folder, spark=None):
-    df, features = spark.read.parquet(str(path)) if spark else path, features_in(path)
+    df, features = spark.read.parquet(str(path)) if spark else path, shapes.features_in(path)
     roles = {"treatment_col": "treatment", "outcome_col": "outcome", "control": 0}
     few = ds.dataset(path).head(FEW_ROWS).to_pandas()
     yield "`train_test_split`", lambda: consume(su.train_test_split(df, 0.3, "id")[1])
@@ -96,7 +68,7 @@ def functions(path, folder, spark=None):
 
 
 def commands(path, folder):
-    features = ["--feature-cols", ",".join(features_in(path))]
+    features = ["--feature-cols", ",".join(shapes.features_in(path))]
     rows, model = ["--input", path], ["--model", folder / "model"]
     roles = ["--treatment-col", "treatment", "--outcome-col", "outcome", "--control", "0"]
     for words in (
@@ -132,8 +104,7 @@ COMMAND_OF = {
 
 def times(suite, table):
     """Runs each step that the suite yields, and sends it the result."""
-    shape, n_rows = table.split(":")
-    stored(spark, path := arguments.data / f"{shape}_{n_rows}", lambda: simulate(spark, shape, int(n_rows)))
+    path = shapes.stored(arguments.data, *shapes.parsed(table))
     print(suite, table, flush=True)
     seconds, result = {}, None
     with tempfile.TemporaryDirectory() as folder:
@@ -154,8 +125,7 @@ def warm_times(suite, tables):
 
 
 def heading(table):
-    shape, n_rows = table.split(":")
-    return f"{shape}, {int(n_rows):,}"
+    return "{}, {:,}".format(*shapes.parsed(table))
 
 
 def sweep(suite, tables):
@@ -163,7 +133,6 @@ def sweep(suite, tables):
     results = Table(suite, "Seconds", *map(heading, tables))
     for name in columns[0]:
         results.add(name, *(f"{column[name]:.1f}" for column in columns))
-    results.publish()
 
 
 def engines(table):
@@ -174,7 +143,6 @@ def engines(table):
     for name, command in COMMAND_OF.items():
         cold = f"{by_command[command]:.1f}" if command else ""
         results.add(name, f"{in_spark[name]:.1f}", f"{in_process[name]:.1f}", cold)
-    results.publish()
 
 
 if __name__ == "__main__":
