@@ -10,7 +10,7 @@ from spark_uplift.errors import SOURCE_CHANGED, InputError
 from spark_uplift.experiment.scan import Experiment
 from spark_uplift.tables.expressions import Drawn, Hash, Plain
 from spark_uplift.tables.progress import Progress
-from spark_uplift.tables.table import Reads, Table
+from spark_uplift.tables.table import Table
 
 _ROWS = 100_000
 _FEWEST_ROWS = 4_000
@@ -42,13 +42,13 @@ def _size(experiment: Experiment) -> int:
     return experiment.n_rows if experiment.n_rows <= 1.5 * size else size
 
 
-def rereadable(table: Table, experiment: Experiment, progress: Progress, more: Reads | None = None) -> Table:
-    """The table from which to draw the sample, and then to read every row with any `more` reads."""
+def rereadable(table: Table, experiment: Experiment, progress: Progress) -> Table:
+    """The table from which to draw the sample, and then to read every row."""
     if _size(experiment) == experiment.n_rows:
         return table
     reads = experiment.reads
     reads = reads if "id" in reads else reads | {"hash": Hash(tuple(reads.values()))}
-    return table.for_rereading({**reads, **(more or {})}, experiment.n_rows, progress)
+    return table.for_rereading(reads, experiment.n_rows, progress)
 
 
 def draw_sample(table: Table, experiment: Experiment) -> Sample:
