@@ -4,7 +4,7 @@ import os
 import time
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar, Self
@@ -95,10 +95,11 @@ class Model(ABC):
         self,
         control: Term,
         raw: Sequence[Term],
-        intervals: Sequence[tuple[Term, Term]] = (),
+        interval: Callable[[int, Term], Sequence[Term]] | None = None,
         **others: Column,
     ) -> Formula:
-        """From each treatment's raw effect and its interval, which stretches to hold the calibrated effect."""
+        """From each treatment's raw effect. `interval` takes a treatment and its calibrated effect, and its
+        ends stretch to hold that."""
         tried = sums(self.tried) if self.tried else []
         effects = self.calibration(raw, tried) if self.calibration else raw
         if self.calibration and self.calibration.averages is not None:
@@ -108,9 +109,10 @@ class Model(ABC):
                 control,
                 *(share * (old - new) for share, old, new in zip(shares.tolist(), raw, effects, strict=True)),
             )
+        intervals = map(interval, range(len(effects)), effects) if interval else ()
         ends = [
-            (least(lower, own), greatest(upper, own))
-            for (lower, upper), own in zip(intervals, effects, strict=False)
+            (least(low, own), greatest(high, own))
+            for (low, high), own in zip(intervals, effects, strict=False)
         ]
         return Formula.of(
             self.arms, self.limits, control, effects, ends, tried, self.higher_is_better, **others
@@ -136,7 +138,7 @@ class Model(ABC):
 
     @property
     def features(self) -> tuple[Feature, ...]:
-        return self.binner.features
+        return self.binner.features[: self.binner.n_own]
 
     @property
     def column_kinds(self) -> dict[str, str]:
@@ -253,7 +255,7 @@ class Model(ABC):
             )
             columns |= {"best_arm": Column([best], labels=self.arms), "best_net_gain": Column([gain])}
         columns = {self.prefix + name: column for name, column in columns.items()}
-        return to_sql(formula._replace(columns=columns), self.features, table, dialect)
+        return to_sql(formula._replace(columns=columns), self.binner.features, table, dialect)
 
     def save(self, path: str | os.PathLike[str], overwrite: bool = False, spark: Any = None) -> None:
         """To a local folder, or any that a `spark` session reaches. The Spark ML model's `load` opens it too."""

@@ -55,7 +55,7 @@ class Reference:
     @classmethod
     def read(cls, saved: Archive) -> Self:
         cuts = saved.array("reference.score_cuts", np.float64, saved.n_arms - 1, _BANDS + 1)
-        counts = saved.array("reference.counts", np.uint16, len(saved.binner.features) + len(cuts), N_BINS)
+        counts = saved.array("reference.counts", np.uint16, saved.binner.n_own + len(cuts), N_BINS)
         require(counts.any(axis=1).all(), "reference.counts")
         return cls(cuts, counts)
 
@@ -64,7 +64,7 @@ def with_reference(model: Any, typical: np.ndarray) -> Any:
     """`typical` is the bins of training rows in a random order."""
     effects = model.effects(typical := typical[:, : np.iinfo(np.uint16).max])
     cuts = np.array(list(map(_score_cuts, effects.T)))
-    counts = np.vstack([_counts(typical), _counts(_score_bins(cuts, effects))])
+    counts = np.vstack([_counts(typical[: model.binner.n_own]), _counts(_score_bins(cuts, effects))])
     return replace(model, reference=Reference(cuts, counts.astype(np.uint16)))
 
 
@@ -73,7 +73,7 @@ def _count_batch(model: Any, inputs: Inputs, batch: Batch) -> np.ndarray:
     if (n_rows := bins.shape[1]) > _SCORED_ROWS:
         scored = bins.take((hash_of(np.arange(_SCORED_ROWS)) % np.uint64(n_rows)).astype(np.intp), axis=1)
     scores = _counts(_score_bins(model.reference.score_cuts, model.effects(scored)))
-    return np.vstack([_counts(bins), scores * (n_rows / scored.shape[1])])
+    return np.vstack([_counts(bins[: model.binner.n_own]), scores * (n_rows / scored.shape[1])])
 
 
 def _bands(feature: Feature, trained: np.ndarray) -> np.ndarray:

@@ -92,7 +92,7 @@ class ForestModel(Model):
         effects = [mean - first for mean in others]
         margins = [output(widths, treatment) for treatment in range(n_arms - 1) if interval]
         return self._finished(
-            control, effects, [self._interval(k, effects[k], margin) for k, margin in enumerate(margins)]
+            control, effects, (lambda k, _: self._interval(k, effects[k], margins[k])) if interval else None
         )
 
     def _interval(self, treatment: int, raw: Term, margin: Term) -> tuple[Term, Term]:

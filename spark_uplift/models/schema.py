@@ -117,8 +117,10 @@ def _read_binner(record: dict[str, Any]) -> Binner:
     features = tuple(_from_record(Feature, feature) for feature in record["features"])
     require(all(column.kind in KINDS and 0 < column.width <= len(features) for column in columns), "columns")
     declared = [(name, c.name, c.kind, c.categorical) for c in columns for name in c.feature_names]
+    found = [(f.name, f.column, f.kind, f.categorical) for f in features]
+    paged = {(c.name, c.name, c.kind, True) for c in columns if c.categorical and c.kind != "array"}
     require(
-        declared and declared == [(f.name, f.column, f.kind, f.categorical) for f in features], "features"
+        declared and declared == found[: len(declared)] and paged >= {*found[len(declared) :]}, "features"
     )
     for feature in features:
         cuts, kind = feature.cuts, {"string": str, "number": float, "array": float}.get(feature.kind, int)
@@ -142,7 +144,7 @@ class Archive:
         self.n_arms = len(arms := self.training.arms)
         require(len(set(arms)) == self.n_arms >= 2 and all(isinstance(arm, str) for arm in arms), "arms")
         require(len(self.training.rows) == self.n_arms, "rows")
-        require(len(self.training.importances) == len(self.binner.features), "importances")
+        require(len(self.training.importances) == self.binner.n_own, "importances")
 
     def has(self, name: str) -> bool:
         return name in self._arrays

@@ -38,7 +38,7 @@ class Inputs:
 
     @classmethod
     def of(cls, table: Table, model: Any, every_column: bool = False) -> "Inputs":
-        used = {model.features[feature].column for feature in used_features(model.all_trees)}
+        used = {model.binner.features[feature].column for feature in used_features(model.all_trees)}
         reads, casts = {}, dict[str, Any]()
         for position, column in enumerate(model.binner.columns):
             field = feature_field(table, column.name)
@@ -123,7 +123,9 @@ class _Contributions:
         parts = np.array_split(bins, bins.shape[1] // _THREAD_ROWS + 1, axis=1)
         explained = in_parallel(self._explainer.explain, parts, self.n_workers)
         base, contributions = map(np.hstack, zip(*explained, strict=True))
-        return [base, contributions.T]
+        for page, owner in list(enumerate(self.model.binner.owners))[self.model.binner.n_own :]:
+            contributions[owner] += contributions[page]
+        return [base, contributions[: self.model.binner.n_own].T]
 
 
 def with_contributions(table: Table, model: Any) -> Table:

@@ -70,7 +70,7 @@ class TreeModel(Model):
         leaf, control, *rest = sums(
             Ensemble(self.trees, values, np.maximum(known.rows[leaves].sum(axis=1), 1.0))
         )
-        intervals = list(zip(rest[n_treatments:], rest[2 * n_treatments :], strict=False))
+        intervals = (lambda k, _: rest[n_treatments + k :: n_treatments]) if interval else None
         return self._finished(control, rest[:n_treatments], intervals, leaf=Column([leaf], integer=True))
 
     def _own_arrays(self) -> dict[str, Any]:

@@ -12,9 +12,9 @@ from spark_uplift.tables.table import Batch, Table
 
 
 def _count_unknown(binners: dict[str, Binner], batch: Batch) -> np.ndarray:
-    return np.array(
-        [(one.bin([batch[read]]) == OTHER_BIN).any(axis=0).sum() for read, one in binners.items()]
-    )
+    """A level is unknown if no page has it, and an array's row if any element is."""
+    others = [(one.bin([batch[read]]) == OTHER_BIN, one.n_own) for read, one in binners.items()]
+    return np.array([(other[:n].any(axis=0) & other[n:].all(axis=0)).sum() for other, n in others])
 
 
 def unknown_levels(table: Table, binner: Binner) -> dict[str, int]:
