@@ -122,7 +122,7 @@ def _profit(result: Any, width: float) -> Picture:
     x = table["fraction" if free else "budget"]
     _band(axes, x, table, "profit", 1, level)
     if not result.from_holdout and (best := result.policies["profit"].iloc[:-2].max()) > 0:
-        axes.axhline(best, color=MUTED, linestyle="--", linewidth=1.2, label="Best blanket policy")
+        axes.axhline(best, color=MUTED, linestyle="--", linewidth=1.2, label="Best blanket")
     axes.axhline(0, color=MUTED, linewidth=0.8)
     axes.set_xlim(0, x.iloc[-1] or 1)
     axes.xaxis.set_major_locator(MaxNLocator(round(0.8 * width), steps=[1, 2, 5, 10]))

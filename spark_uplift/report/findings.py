@@ -5,7 +5,7 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 TOP = 30  # The percent of rows that the verdict quotes. Fixed, since the best-looking one would flatter.
@@ -37,14 +37,14 @@ class Units:
         size = max((abs(value) for value in values if math.isfinite(value)), default=0)
         return cls(size or 1, percent, currency)
 
-    def number(self, value: float, sign: str = "") -> str:
+    def number(self, value: float, sign: str = "", bare: bool = False) -> str:
         scale = 100 if self.percent else 1
         decimals = max(0, 2 - math.floor(math.log10(self.size * scale)))
         decimals = 2 if self.currency and decimals == 1 else decimals
         style = f"{sign}.2e" if decimals > 8 or self.size > 1e15 else f"{sign}z,.{decimals}f"
         digits = (text := format(value * scale, style)).lstrip("+-")
         amount = f"{digits} {self.currency}" if self.currency.isalpha() else self.currency + digits
-        return text.removesuffix(digits).replace("-", "\N{MINUS SIGN}") + amount
+        return text.removesuffix(digits).replace("-", "\N{MINUS SIGN}") + (digits if bare else amount)
 
     def level(self, value: float) -> str:
         return self.number(value) + "%" * self.percent
@@ -57,8 +57,8 @@ class Units:
             return "too few rows"
         if math.isnan(lower):
             return f"{self.number(value, '+')} (too few ids)"
-        bare = replace(self, currency="")
-        return f"{self.number(value, '+')} ({bare.number(lower, '+')} to {bare.number(upper, '+')})"
+        ends = f"{self.number(lower, '+', bare=True)} to {self.number(upper, '+', bare=True)}"
+        return f"{self.number(value, '+')} ({ends})"
 
 
 def _spans(table: Any, name: str, percent: bool, currency: str = "") -> list[str]:

@@ -94,11 +94,11 @@ def test_a_models_weights_and_propensities_carry_over_to_its_evaluation(saved):
 
 def test_the_cluster_gives_the_figures_of_one_process(saved, campaign, on_the_cluster):
     df = saved(campaign.assign(uplift=campaign["uplift"] + campaign["noise"].round(1)))
-    options = {"control": "none", "feature_cols": ["a.region"], "id_col": "person"}
+    options = {"control": "none", "feature_cols": ["a.region"], "id_col": "person", "cost": 0.5}
     on_driver = evaluate(df.toPandas(), "arm", "sales", **options)
     on_the_cluster()
     on_cluster = evaluate(df.repartition(3), "arm", "sales", **options)
-    for table in ("metrics", "curve", "deciles", "policies"):
+    for table in ("metrics", "curve", "deciles", "policies", "profit", "calibration"):
         pd.testing.assert_frame_equal(getattr(on_cluster, table), getattr(on_driver, table), atol=1e-7)
     assert set(on_cluster.segments["rule"]) == set(on_driver.segments["rule"])
 
