@@ -17,12 +17,13 @@ from spark_uplift.adjustment.rows import (
     reweighted,
 )
 from spark_uplift.bins.blocks import Block
-from spark_uplift.booster.backfit import Layout
 from spark_uplift.booster.losses import BalanceLoss, weights_of, with_mean_weight_one
-from spark_uplift.booster.rounds import Boost, Booster, fold_of_bags, members_of
+from spark_uplift.booster.members import Booster, fold_of_bags, members_of
+from spark_uplift.booster.pipeline import fit_score
+from spark_uplift.booster.rounds import Boost
+from spark_uplift.booster.stages import Layout
 from spark_uplift.booster.terms import Terms
 from spark_uplift.numerics.statistics import ratio
-from spark_uplift.trees.routing import Ensemble
 
 ABSENT = 0.02  # Rows had no chance of an arm if they got it at under this fraction of its overall share,
 FEWEST_MISSED = 10  # and at that share this many of them would have had it.
@@ -38,7 +39,7 @@ def _boosted(
     rows = with_mean_weight_one(rows)
     shares = np.bincount(rows.arm, rows.weight) / len(rows)
     booster = Booster(members_of(rows, n_folds, folds), BalanceLoss(shares), layout, seed)
-    models, gain = booster.curves_then_trees(0.0, boost)
+    models, gain = fit_score(booster, 0.0, boost)
     return models, gain / np.mean(weights_of(rows) ** 2)
 
 
@@ -83,8 +84,8 @@ def fit_log_odds(
         )
         overall = np.log(treated / control * shares[0] / shares[arm]) * alone
         contrast = np.outer([-1, 1], alone)
-        by_treatment.append([Terms.total([model.mixed(contrast), Terms(overall)], 1) for model in models])
-    return [Terms.total(models, 1) for models in zip(*by_treatment, strict=True)]
+        by_treatment.append([Terms.total([model.times(contrast), Terms(overall)]) for model in models])
+    return [Terms.total(models) for models in zip(*by_treatment, strict=True)]
 
 
 def _floor(chances: np.ndarray, received: np.ndarray, expected: np.ndarray, fewest: float) -> float:
@@ -104,14 +105,14 @@ def _floor(chances: np.ndarray, received: np.ndarray, expected: np.ndarray, fewe
 class Propensities:
     """The step that weights each row so that, at every x, the arms that it could get have their shares."""
 
-    log_odds: list[Ensemble]  # By fold.
+    log_odds: list[Terms]  # By fold.
     shares: np.ndarray
     leans: bool
     floors: np.ndarray  # By arm: the propensity, over the share, at or below which a row had no chance of it.
 
     @classmethod
     def of(
-        cls, log_odds: list[Ensemble], shares: np.ndarray, leans: bool, sample: Block, per_unit: float
+        cls, log_odds: list[Terms], shares: np.ndarray, leans: bool, sample: Block, per_unit: float
     ) -> Self:
         """`per_unit` rows of the sample count as one."""
         model = cls(log_odds, shares, leans, np.zeros(len(shares)))

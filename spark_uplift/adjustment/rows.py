@@ -16,9 +16,9 @@ from spark_uplift.bins.blocks import Block
 from spark_uplift.bins.cuts import BinProfile
 from spark_uplift.bins.features import Feature
 from spark_uplift.bins.layout import N_SHARD_KEYS
-from spark_uplift.booster.backfit import Layout
 from spark_uplift.booster.losses import weights_of
-from spark_uplift.booster.rounds import fold_of_bags
+from spark_uplift.booster.members import fold_of_bags
+from spark_uplift.booster.stages import Layout
 from spark_uplift.booster.terms import Terms
 from spark_uplift.numerics.blas import one_blas_thread
 from spark_uplift.numerics.statistics import ratio
@@ -76,13 +76,11 @@ def reweighted(block: Block, factors: np.ndarray, overlap: np.ndarray) -> Block:
     return block.with_values(weight=weights_of(block) * factors * kept, extra=extra)
 
 
-def cross_fitted(models: Sequence[Ensemble], block: Block) -> np.ndarray:
+def cross_fitted(models: Sequence[Terms | Ensemble], block: Block) -> np.ndarray:
     """Scores [row, output] of a packed block, each by the model that left out the row's fold."""
-    scores = np.zeros((len(block), models[0].values.shape[1]))
     ends = np.searchsorted(fold_of_bags(len(models)).take(block.bag), np.arange(len(models) + 1))
-    for model, start, stop in zip(models, ends, ends[1:], strict=False):
-        model.add_to(scores[start:stop], np.ascontiguousarray(block.bins[:, start:stop]))
-    return scores
+    runs = zip(models, pairwise(ends), strict=True)
+    return np.vstack([model.add_up(np.ascontiguousarray(block.bins[:, slice(*run)])) for model, run in runs])
 
 
 def _after(steps: Sequence[Step], function: Callable[[Block], T], block: Block) -> T:

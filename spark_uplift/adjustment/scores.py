@@ -18,10 +18,11 @@ from spark_uplift.adjustment.rows import COMPARED, Rows, Step, cross_fitted, ove
 from spark_uplift.adjustment.stage import Adjustment
 from spark_uplift.bins.blocks import Block
 from spark_uplift.bins.intake import Extras, Intake
-from spark_uplift.booster.backfit import Layout, constant_ensemble
+from spark_uplift.booster.curves import constant_ensemble
 from spark_uplift.booster.losses import weights_of
+from spark_uplift.booster.members import fold_of_bags
 from spark_uplift.booster.outcomes import OutcomeScale
-from spark_uplift.booster.rounds import fold_of_bags
+from spark_uplift.booster.stages import Layout
 from spark_uplift.experiment.sample import draw_sample
 from spark_uplift.experiment.scan import Experiment
 from spark_uplift.numerics.blas import one_blas_thread

@@ -6,7 +6,6 @@ the bias of an effect is the product of the errors in the weights and in the bas
 """
 
 import operator
-from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import NoReturn
@@ -21,6 +20,7 @@ from spark_uplift.adjustment.baselines import (
     with_one_level,
 )
 from spark_uplift.adjustment.outliers import Outliers, tail_sums
+from spark_uplift.adjustment.pilot import Pilot
 from spark_uplift.adjustment.propensities import Propensities, fit_log_odds, predict_arms
 from spark_uplift.adjustment.rows import COMPARED, Fitter, Rows, Step, overlap_of
 from spark_uplift.adjustment.strata import (
@@ -33,16 +33,16 @@ from spark_uplift.adjustment.strata import (
 )
 from spark_uplift.bins.blocks import Block
 from spark_uplift.bins.intake import Intake
-from spark_uplift.booster.backfit import Layout
 from spark_uplift.booster.losses import weights_of
+from spark_uplift.booster.members import fold_of_bags
 from spark_uplift.booster.outcomes import OutcomeScale
-from spark_uplift.booster.rounds import Boost, fold_of_bags
+from spark_uplift.booster.stages import Layout
+from spark_uplift.booster.terms import Terms
 from spark_uplift.errors import InputError, listing
 from spark_uplift.numerics.statistics import ratio
 from spark_uplift.numerics.threads import N_CORES
 from spark_uplift.settings import Roles
 from spark_uplift.trees.importances import swap_changes
-from spark_uplift.trees.routing import Ensemble
 from spark_uplift.trees.source import Source
 
 FEATURES_BASELINE = "features_baseline"  # In `extra`: the part of the baseline that a model can keep.
@@ -127,17 +127,13 @@ class Adjustment:
         profile = self.intake.profile.with_inflation(self.intake.correlations.inflation(correlation))
         return Layout.of(rows, self.intake.binner.features, profile, N_CORES)
 
-    def _fitted(
-        self, fitter: Fitter, correlation: float, prepare: Step, purpose: str | None
-    ) -> list[Ensemble]:
+    def _fitted(self, fitter: Fitter, correlation: float, prepare: Step, purpose: str | None) -> list[Terms]:
         """Models of the prepared rows: from the sample, or for a `purpose` from all the rows."""
         layout = self._layout(sample := prepare(self.rows.sample), correlation)
         if purpose is None:
-            found = fitter(sample, layout, range(self.n_folds))
-        else:
-            self.rows = self.rows.settled()
-            found = self.rows.fit(fitter, prepare, self.n_folds, layout, purpose)
-        return [terms.ensemble(layout.features, layout.counts) for terms in found]
+            return fitter(sample, layout, range(self.n_folds))
+        self.rows = self.rows.settled()
+        return self.rows.fit(fitter, prepare, self.n_folds, layout, purpose)
 
     def cap_outliers(self) -> None:
         intake, n_rows = self.intake, self.rows.snapshot.n_rows
@@ -250,9 +246,7 @@ class Adjustment:
         intake, sample, reach = self.intake, self.rows.sample, _TAME_SPREADS * self.intake.spread
         limits = max(intake.centre - reach, self.limits[0]), min(intake.centre + reach, self.limits[1])
         scale, careful = OutcomeScale.of(sample, limits, intake.facts.binary), self.confounded and not name
-        boost: Callable[[int, int], Boost] = (
-            undersmoothed_boost if careful else partial(quick_boost, thorough=self.thorough)
-        )
+        boost = partial(undersmoothed_boost if careful else quick_boost, thorough=self.thorough)
         fitter = partial(fit_baseline, scale, boost, self.n_folds, seed)
         # A node pools the control's rows, so their residual must not depend on the treatments that they could get.
         of_controls = self.leans and not self.thorough and self.compared_controls.min() < MOSTLY
@@ -294,6 +288,14 @@ class Adjustment:
         if self.leans and self.baselines and self.is_partial:
             self.rows = self.rows.settled()
             self.rows = self.rows.then(CommonControl.of(self.rows, self._bounds, len(self.shares)))
+
+    def remove_pilot(self) -> Pilot | None:
+        correlations = self.intake.correlations
+        sample = _blinded([*range(-self.intake.facts.n_adjusting, 0)], self.rows.sample)
+        layout = self._layout(sample, correlations.arm * correlations.outcome)
+        pilot = Pilot.of(sample, layout, self.shares, self.intake.centre, self.limits, 4)
+        self.rows = self.rows.then(pilot) if pilot else self.rows
+        return pilot
 
     @property
     def inflation(self) -> np.ndarray:

@@ -25,7 +25,7 @@ from spark_uplift.adjustment.rows import (
 )
 from spark_uplift.bins.blocks import Block
 from spark_uplift.booster.losses import weights_of
-from spark_uplift.booster.rounds import fold_of_bags
+from spark_uplift.booster.members import fold_of_bags
 from spark_uplift.errors import InputError
 from spark_uplift.numerics.hashes import hash_of
 from spark_uplift.numerics.statistics import ratio

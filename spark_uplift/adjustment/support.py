@@ -9,8 +9,9 @@ from spark_uplift.bins.blocks import Block
 from spark_uplift.bins.cuts import BinProfile
 from spark_uplift.bins.features import Feature
 from spark_uplift.bins.layout import MISSING_BIN, ROWS, SUM
-from spark_uplift.booster.backfit import Curves, bin_counts, constant_ensemble, curve_ensemble
+from spark_uplift.booster.curves import Curves, constant_ensemble, curve_ensemble
 from spark_uplift.booster.smoother import bin_values
+from spark_uplift.booster.stages import bin_counts
 from spark_uplift.numerics.statistics import ratio
 from spark_uplift.trees.regression import regression_tree
 from spark_uplift.trees.routing import Ensemble, used_features

@@ -8,6 +8,7 @@ import numpy as np
 
 from spark_uplift.adjustment import notes
 from spark_uplift.adjustment.baselines import Baselines
+from spark_uplift.adjustment.pilot import Pilot
 from spark_uplift.adjustment.stage import FEATURES_BASELINE, MOSTLY, Adjustment
 from spark_uplift.adjustment.support import trends, untried_treatments
 from spark_uplift.bins.blocks import Block
@@ -36,10 +37,11 @@ class Adjusted:
     baselines: Baselines | None = None
     tried: Ensemble | None = None  # See untried_treatments.
     trends: Ensemble | None = None  # Set if that is.
+    pilot: Pilot | None = None  # Its departures are in the rows' baselines.
 
 
-def _for_learners(n_features: int, kept: tuple[str, ...], block: Block) -> Block:
-    extra = {name: values for name, values in block.extra.items() if name.startswith(kept)}
+def _for_learners(n_features: int, levels: list[str], kept: tuple[str, ...], block: Block) -> Block:
+    extra = {name: values for name, values in block.extra.items() if name.startswith(kept) or name in levels}
     if len(block.bins) == n_features:
         return block.with_values(extra=extra)
     return replace(block, bins=block.bins[:n_features], extra=extra, _derived={})
@@ -74,9 +76,15 @@ def adjust(
     settings: Settings,
     estimand: Estimand,
     thorough: bool,
+    piloted: bool = False,
 ) -> Adjusted:
-    """`thorough` is for a learner that keeps the baseline, and needs the rows' shard keys."""
+    """`thorough` is for a learner that keeps the baseline, and needs the rows' shard keys.
+
+    That one, and one that is `piloted`, may go on to the features' rarer levels, and so keep their hashes.
+    """
     n_arms, features = source.census.n_arms, intake.features_alone()
+    levelled = [position for position in intake.levelled if position < len(features.binner.columns)]
+    features = replace(features, levelled=tuple(levelled) if thorough or piloted else ())
     typical = typical[: len(features.binner.features)]
     plain = Adjusted(
         source,
@@ -88,7 +96,7 @@ def adjust(
         np.ones(n_arms - 1),
     )
     stage = Adjustment.begin(source, intake, settings, True, thorough) if settings.adjust else None
-    trim = partial(_for_learners, len(features.binner.features))
+    trim = partial(_for_learners, len(features.binner.features), [f"level{i}" for i in features.levelled])
     if stage is None:
         if intake.facts.n_adjusting:
             raise notes.too_small_for(settings)
@@ -104,6 +112,7 @@ def adjust(
             "this criterion cannot allow for. Use criterion='causal', or leave that arm out."
         )
     stage.finish()
+    pilot = stage.remove_pilot() if piloted and stage.baselines and not stage.is_partial else None
     if (
         not stage.rows.steps
         and stage.rows.snapshot is source.snapshot
@@ -129,4 +138,5 @@ def adjust(
         stage.baselines,
         tried,
         trends(sample, tried, features.binner.features) if tried else None,
+        pilot,
     )

@@ -204,3 +204,12 @@ class EffectLoss:
         level = ratio(sums[..., SUM].sum(axis=1, keepdims=True), weights.sum(axis=1, keepdims=True))
         means = ratio(sums[..., SUM] - level * weights, weights + ridge * self.shares)
         return means - (means * self.shares).sum(axis=1, keepdims=True)
+
+    def constant(self, rows: Block) -> np.ndarray:
+        """The best scores that are the same in every row."""
+        weights = weights_of(rows)
+        sums = [
+            np.bincount(rows.arm, values, len(self.shares))
+            for values in (None, weights, weights * rows.outcome)
+        ]
+        return self.steps(np.column_stack(sums)[None], 0.0)[0]

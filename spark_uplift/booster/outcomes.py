@@ -7,9 +7,11 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from spark_uplift.bins.blocks import Block
-from spark_uplift.booster.backfit import Layout
 from spark_uplift.booster.losses import OutcomeLoss, weights_of, with_mean_weight_one
-from spark_uplift.booster.rounds import Boost, Booster, members_of
+from spark_uplift.booster.members import Booster, members_of
+from spark_uplift.booster.pipeline import fit_score
+from spark_uplift.booster.rounds import Boost
+from spark_uplift.booster.stages import Layout
 from spark_uplift.booster.terms import Terms
 from spark_uplift.numerics.links import LINKS
 
@@ -56,6 +58,6 @@ def fit_outcomes(
     # One made-up row at the overall mean keeps the score of an arm with no events finite.
     mean = (np.sum(weights_of(rows) * outcomes) + (scale.mean - offset) / unit) / (len(rows) + 1)
     booster = Booster(members_of(rows, n_folds, folds), OutcomeLoss(scale.link), layout, seed)
-    models, _ = booster.curves_then_trees(float(LINKS[scale.link].score(mean)), boost)
+    models, _ = fit_score(booster, float(LINKS[scale.link].score(mean)), boost)
     shift, factor = (offset, unit) if scale.link == "identity" else (np.log(unit), 1)
     return [replace(model.times(factor), constant=model.constant * factor + shift) for model in models]

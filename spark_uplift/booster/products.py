@@ -11,9 +11,11 @@ import numpy as np
 
 from spark_uplift.bins.blocks import Block
 from spark_uplift.bins.features import Feature
-from spark_uplift.booster.backfit import Curves, Layout, lookup_tree
+from spark_uplift.booster.curves import Curves, lookup_tree
 from spark_uplift.booster.losses import Loss, chance_gain, directions, own_scores
 from spark_uplift.booster.smoother import fit_curve
+from spark_uplift.booster.stages import Layout, Step
+from spark_uplift.booster.terms import Terms
 from spark_uplift.numerics.statistics import ratio
 from spark_uplift.numerics.sums import sums_by
 from spark_uplift.numerics.threads import stop_if_abandoned
@@ -60,7 +62,7 @@ class _Fitter:
         for _, feature, way, by_way in sorted(found, key=lambda seed: seed[:2])[:_CURVE_SEEDS]:
             yield self.ways[way], _Factor(feature, by_way[:, way])
 
-        lined = [feature for feature, bases in enumerate(self.layout.bases) if bases][
+        lined = [feature for feature, bases in enumerate(self.layout.bases) if len(bases)][
             :_MOST_SCREENED_FEATURES
         ]
         if len(lined) > 1 and len(self.ways) == 1:
@@ -114,8 +116,8 @@ class _Fitter:
         return product
 
 
-def fit_products(rows: Block, loss: Loss, scores: np.ndarray, curves: Curves, layout: Layout) -> Ensemble:
-    """For a quadratic loss whose `scores` already hold `curves`."""
-    fitter = _Fitter(rows, loss, scores, layout)
-    products = [fitter.product(way, seed) for way, seed in fitter.seeds(curves)]
-    return Ensemble.join([product for product in products if product], len(loss.shares))
+def fit_products(step: Step) -> Terms:
+    """For a model that already has its curves."""
+    fitter = _Fitter(step.rows, step.loss, step.scores, step.layout)
+    products = [fitter.product(way, seed) for way, seed in fitter.seeds(step.model.curves)]
+    return Terms(0 * step.model.constant, trees=[product for product in products if product])

@@ -18,6 +18,7 @@ _N_WAVES = 14
 _N_KNOTS = 30
 _TAIL = 0.001
 _HEAVY_SHARE = 0.25
+_FARTHEST = 6.0  # Standard deviations.
 # A shape's prior variance, in units of the noise that one fitted parameter has.
 _SIZES = 4.0 ** np.arange(1, 13)
 _SIZE_PRIOR = np.log(0.7 ** np.arange(len(_SIZES)) / (0.7 ** np.arange(len(_SIZES))).sum())
@@ -35,6 +36,8 @@ def _wave_variances() -> tuple[np.ndarray, np.ndarray]:
 
 
 _VARIANCES, _WAVE_PRIOR = _wave_variances()
+_KEPT, _OCCAM = _VARIANCES / (1 + _VARIANCES), np.log1p(_VARIANCES)
+_JITTER = 1e-6 * np.eye(_N_WAVES)
 
 
 class Shape(NamedTuple):
@@ -76,11 +79,23 @@ def bin_values(feature: Feature) -> np.ndarray:
     return (edges[:-1] + edges[1:]) / 2
 
 
-def bases_of(feature: Feature, counts: np.ndarray) -> list[np.ndarray]:
-    """Bases [bin, wave] in the feature's value and in its rank. A category, or a flag, has none."""
+def positions_of(feature: Feature, counts: np.ndarray) -> np.ndarray:
+    """Each bin's value and its normal score, standardised. A missing value is at the mean."""
+    from scipy.special import ndtri
+
+    shares = counts[MISSING_BIN + 1 : feature.n_bins] / counts[MISSING_BIN + 1 :].sum()
+    scores = ndtri((np.cumsum(shares) - shares / 2).clip(_TAIL, 1 - _TAIL))
+    positions = np.array([bin_values(feature) if len(feature.cuts) > 1 else scores, scores])
+    positions -= (positions @ shares)[:, None]
+    positions = ratio(positions, np.sqrt(positions**2 @ shares)[:, None]).clip(-_FARTHEST, _FARTHEST)
+    return np.pad(positions, ((0, 0), (1, 0)))
+
+
+def bases_of(feature: Feature, counts: np.ndarray) -> np.ndarray:
+    """Bases [basis, bin, wave] in the feature's value and in its rank. A category, or a flag, has none."""
     counts = counts[MISSING_BIN + 1 : feature.n_bins]
     if feature.categorical or np.count_nonzero(counts) < 3:
-        return []
+        return np.empty((0, feature.n_bins, _N_WAVES))
     values = bin_values(feature)
     bases = _bases(values, counts)
     if counts.max() > _HEAVY_SHARE * counts.sum() and np.count_nonzero(counts) > _N_WAVES:
@@ -88,36 +103,40 @@ def bases_of(feature: Feature, counts: np.ndarray) -> list[np.ndarray]:
         heavy = np.arange(len(counts)) == counts.argmax()
         rest = _bases(values, counts * ~heavy)
         bases += [np.column_stack([heavy, waves * ~heavy[:, None]])[:, :_N_WAVES] for waves in rest]
-    return [np.pad(basis, ((1, 0), (0, 0))) for basis in bases]
+    padded = np.zeros((len(bases), feature.n_bins, _N_WAVES))
+    for room, basis in zip(padded, bases, strict=True):
+        room[MISSING_BIN + 1 :, : basis.shape[1]] = basis
+    return padded
 
 
-def _mixture(log_weights: np.ndarray) -> tuple[float, np.ndarray]:
+def mixture(log_weights: np.ndarray) -> tuple[float, np.ndarray]:
     top = log_weights.max()
     weights = np.exp(log_weights - top)
     return top + np.log(weights.sum()), weights / weights.sum()
 
 
-def _smooth(basis: np.ndarray, gradient: np.ndarray, precision: np.ndarray) -> Shape:
-    n_waves = basis.shape[1]
-    basis = basis - precision @ basis / precision.sum()
-    gram = basis.T @ (precision[:, None] * basis)
-    orthonormal = basis @ np.linalg.inv(np.linalg.cholesky(gram + 1e-6 * precision.sum() * np.eye(n_waves))).T
-    z, variances = gradient @ orthonormal, _VARIANCES[:, :n_waves]
-    kept = variances / (1 + variances)
-    evidence, weights = _mixture(_WAVE_PRIOR + (kept @ z**2 + np.log1p(-kept).sum(axis=1)) / 2)
-    return Shape(evidence, orthonormal @ (weights @ kept * z))
+def _smooth(bases: np.ndarray, gradient: np.ndarray, precision: np.ndarray) -> Shape:
+    """`gradient` sums to zero."""
+    total, sums = precision.sum(), precision @ bases
+    gram = (bases * precision[:, None]).transpose(0, 2, 1) @ bases - sums[:, :, None] * sums[:, None] / total
+    whitening = np.linalg.inv(np.linalg.cholesky(gram + total * _JITTER))
+    z, present = (whitening @ (gradient @ bases)[:, :, None])[:, :, 0], gram.diagonal(0, 1, 2) > 0
+    evidence, weights = mixture(_WAVE_PRIOR + (z**2 @ _KEPT.T - present @ _OCCAM.T) / 2)
+    coefficients = whitening.transpose(0, 2, 1) @ (weights @ _KEPT * z)[:, :, None]
+    return Shape(evidence - np.log(len(bases)), (bases @ coefficients).sum(axis=(0, 2)))
 
 
 def _contrasts(gradient: np.ndarray, inside: np.ndarray, total: float) -> tuple[float, np.ndarray]:
     """Of several sets of bins, one differs from the rest: the evidence, and each set's expected difference."""
-    information = inside * (total - inside) / total
-    information[information < 1e-9 * total] = 0
-    share = (information / total) ** 0.5  # Even cuts are the likelier.
-    variances = 4 * _SIZES[:, None] * information / total
-    kept = variances / (1 + variances)
-    log_prior = _SIZE_PRIOR[:, None] + np.log(ratio(share, share.sum()) + 1e-300)
-    evidence, weights = _mixture(log_prior + (kept * ratio(gradient**2, information) + np.log1p(-kept)) / 2)
-    return evidence, (weights * kept).sum(axis=0) * ratio(gradient, information)
+    balance = inside / total * (1 - inside / total)
+    balance[balance < 1e-9] = 0
+    if not balance.any():
+        return 0.0, balance
+    differences, priors = gradient / np.where(balance, balance * total, np.inf), np.sqrt(balance)
+    left = 1 / (1 + 4 * _SIZES[:, None] * balance)  # The share that shrinking takes off.
+    logs = (1 - left) * (gradient * differences / 2) + _SIZE_PRIOR[:, None]
+    weights = np.exp(logs - (top := logs.max())) * np.sqrt(left) * priors  # Even cuts are the likelier.
+    return top + np.log(weights.sum() / priors.sum()), (weights * (1 - left)).sum(axis=0) * differences / weights.sum()
 
 
 def _one_step(gradient: np.ndarray, precision: np.ndarray) -> Shape:
@@ -129,7 +148,7 @@ def _every_level(gradient: np.ndarray, precision: np.ndarray) -> Shape:
     variances = _SIZES[:, None] / precision.sum()
     kept = variances * precision / (1 + variances * precision)
     means = kept * ratio(gradient, precision)
-    evidence, weights = _mixture(_SIZE_PRIOR + (means @ gradient + np.log1p(-kept).sum(axis=1)) / 2)
+    evidence, weights = mixture(_SIZE_PRIOR + (means @ gradient + np.log1p(-kept).sum(axis=1)) / 2)
     return Shape(evidence, weights @ means)
 
 
@@ -137,13 +156,13 @@ def _averaged(
     shapes: list[Shape], priors: list[float], precision: np.ndarray, inclusion: float
 ) -> tuple[np.ndarray, float]:
     log_priors = np.log([1 - inclusion, *(inclusion * prior for prior in priors)])
-    _, weights = _mixture(log_priors + np.array([0, *(shape.evidence for shape in shapes)]))
+    _, weights = mixture(log_priors + np.array([0, *(shape.evidence for shape in shapes)]))
     curve = weights[1:] @ np.array([shape.curve for shape in shapes])
     return curve - precision @ curve / precision.sum(), 1 - weights[0]
 
 
 def fit_curve(
-    feature: Feature, bases: list[np.ndarray], gradient: np.ndarray, precision: np.ndarray, inclusion: float
+    feature: Feature, bases: np.ndarray, gradient: np.ndarray, precision: np.ndarray, inclusion: float
 ) -> tuple[np.ndarray, float]:
     """A curve of mean zero, and the probability that there is one.
 
@@ -153,7 +172,7 @@ def fit_curve(
     if np.count_nonzero(precision) < 2:
         return np.zeros(len(gradient)), 0.0
     gradient = gradient - precision * gradient.sum() / precision.sum()
-    if not bases:
+    if not len(bases):
         shapes = [_every_level(gradient, precision), Shape(*_contrasts(gradient, precision, precision.sum()))]
         curve, probability = _averaged(shapes, [0.6, 0.4], precision, inclusion)
         return curve * (precision > 0), probability
@@ -164,12 +183,12 @@ def fit_curve(
     curve, probability = np.zeros(len(gradient)), 0.0
     if np.count_nonzero(present) > 1:
         within = np.where(missing, 0, gradient - present * gradient[~missing].sum() / present.sum())
-        shapes = [*(_smooth(basis, within, present) for basis in bases), _one_step(within, present)]
-        curve, probability = _averaged(shapes, [*[0.7 / len(bases)] * len(bases), 0.3], present, inclusion)
+        shapes = [_smooth(bases, within, present), _one_step(within, present)]
+        curve, probability = _averaged(shapes, [0.7, 0.3], present, inclusion)
         curve[missing] = 0
     if precision[MISSING_BIN] > 0:
         evidence, difference = _contrasts(gradient[missing], precision[missing], precision.sum())
-        _, (_, differs) = _mixture(np.log([1 - inclusion, inclusion]) + np.array([0, evidence]))
+        _, (_, differs) = mixture(np.log([1 - inclusion, inclusion]) + np.array([0, evidence]))
         curve += differs * difference * (missing - precision[MISSING_BIN] / precision.sum())
         probability = max(probability, differs)
     return curve, probability

@@ -8,8 +8,10 @@ from itertools import combinations
 import numpy as np
 
 from spark_uplift.bins.blocks import Block
-from spark_uplift.booster.backfit import Layout, lookup_tree
+from spark_uplift.booster.curves import lookup_tree
 from spark_uplift.booster.losses import Loss, chance_gain, directions
+from spark_uplift.booster.stages import Layout, Step
+from spark_uplift.booster.terms import Terms
 from spark_uplift.numerics.statistics import ratio
 from spark_uplift.numerics.sums import sums_by
 from spark_uplift.numerics.threads import stop_if_abandoned
@@ -57,8 +59,9 @@ def _screen(rows: Block, loss: Loss, scores: np.ndarray, layout: Layout) -> list
     return sorted(found, key=lambda pair: -pair[2])[:_MOST_SURFACES]
 
 
-def fit_surfaces(rows: Block, loss: Loss, scores: np.ndarray, layout: Layout) -> Ensemble:
+def fit_surfaces(so_far: Step) -> Terms:
     """By backfitting, with a ridge that takes each surface's size from the screening. The loss has one direction."""
+    rows, loss, layout, _, scores = so_far
     n_groups, scores = len(loss.shares), scores.copy()
     fineness = int(np.clip(np.sqrt(len(rows) / _CELL_ROWS), _SCREENING_GROUPS, _MOST_GROUPS))
     pairs, surfaces = _screen(rows, loss, scores, layout), []
@@ -83,4 +86,4 @@ def fit_surfaces(rows: Block, loss: Loss, scores: np.ndarray, layout: Layout) ->
                 trees, (row, column) = lookup_tree.__wrapped__(grid)
                 cover = np.maximum(sums[..., 0].sum(axis=1), 1).reshape(table.shape[:2])
                 surfaces.append(Ensemble(trees, table[row, column], cover[row, column]))
-    return Ensemble.join(surfaces, n_groups)
+    return Terms(np.zeros(n_groups), trees=surfaces)

@@ -73,8 +73,12 @@ def _covariance_sums(
     return sums
 
 
-def _slopes(sums: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """By treatment: the mean of z, the slope of the effect on z, and that slope's standard error."""
+def _slopes(sums: np.ndarray, shares: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """By treatment: the z at which the average effect was seen, the slope of the effect on z, and its standard error.
+
+    A row departs from its baseline by the share of the effect that the other arms hold. So each side's mean z
+    counts for the other's share, and the line's level is doubly robust to a chance imbalance in z.
+    """
     totals = sums.sum(axis=0)
     _, mean, square, _, _ = ratio(totals.sum(axis=1), totals[..., :1].sum(axis=1)).T
     _, z, _, r, zr = np.moveaxis(ratio(totals, totals[..., :1]), -1, 0)  # [treatment, side]
@@ -84,7 +88,7 @@ def _slopes(sums: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     n_buckets = np.count_nonzero(weight.any(axis=2), axis=0)
     variance = (np.diff(influence)[..., 0] ** 2).sum(axis=0) * n_buckets / np.maximum(n_buckets - 3, 1)
     return (
-        mean,
+        (1 - shares) * z[:, 1] + shares * z[:, 0],
         ratio(np.diff(covariance)[:, 0], square - mean**2),
         ratio(np.sqrt(variance), square - mean**2, np.inf),
     )
@@ -115,7 +119,7 @@ def calibrate(
     for chosen in filter(np.any, (first, bags & ~first)):
         summarise = partial(_covariance_sums, held_out, chosen, usual, bounds)
         sums = sums + source.snapshot.reduce(summarise, operator.add, "calibrating")
-        means, slopes, errors = _slopes(np.asarray(sums))
+        means, slopes, errors = _slopes(np.asarray(sums), adjusted.shares[1:])
         if (errors <= _SETTLED_ERROR * usual[1])[usual[1] > 0].all():
             break
 

@@ -55,6 +55,6 @@ def uncalibrated(adjusted: Adjusted) -> Calibration:
 
 def with_importances(model: AnyModel, typical: np.ndarray) -> AnyModel:
     """Splits that only chase noise or the baseline change the effects little, and so count for little."""
-    changes = swap_changes(model.effects, model.effect_trees, typical)
+    changes = np.bincount(model.binner.owners, swap_changes(model.effects, model.effect_trees, typical))
     importances = changes / changes.sum() if changes.any() else changes
     return replace(model, training=replace(model.training, importances=tuple(importances.tolist())))

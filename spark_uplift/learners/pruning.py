@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from spark_uplift.bins.cuts import BinProfile
 from spark_uplift.bins.layout import ROWS, WEIGHT
 from spark_uplift.numerics.statistics import ratio
 from spark_uplift.trees.estimands import Estimand
@@ -14,6 +15,8 @@ N_FOLDS = 4
 # Under no effect, about one tree in twenty passes. It is above the usual 1.64 because the folds train
 # on each other's held-out rows, and because the best of many subtrees is the one tested.
 _EVIDENCE_NEEDED = 2.0
+_DISTINCT_CUTS = 16
+_BARS = np.array([1.0, 1.7])  # Multiples of about the largest χ² that chance gives.
 _PARSIMONY = 0.5  # Take the smallest subtree within this many standard errors of the best.
 
 
@@ -94,6 +97,29 @@ def cross_validated(
         sharing * summed(agreement_variance)[chosen]
     )
     return ~(kept[:n_main, chosen] & found)
+
+
+def significant(estimand: Estimand, trees: Trees, grouped: np.ndarray, profile: BinProfile) -> np.ndarray:
+    """Whether each split is in the subtree that gains most over the best of as many chance splits: [node, bar].
+
+    The first bar is one that chance passes now and then, and the second one that it never does. `grouped` are the
+    sums of the rows that chose the splits.
+    """
+    inner = np.flatnonzero(~trees.is_leaf)
+    left, feature, (influence, supported) = (
+        trees.left[inner],
+        trees.nodes["feature"][inner],
+        estimand.influence(grouped),
+    )
+    differences = _contrasts(estimand, left, grouped.sum(axis=1)).difference * (
+        supported[left] & supported[left + 1]
+    )
+    squares = ratio(differences**2, ((influence[left] - influence[left + 1]) ** 2).sum(axis=1))
+    # Neighbouring cuts are nearly one test, and each level of a category can go to either side.
+    n_tests, gains = np.minimum(profile.n_bins - 1, _DISTINCT_CUTS).sum(), np.zeros(len(trees.nodes))
+    levels = np.where(profile.categorical, profile.n_bins - 3, 0)[feature]
+    gains[inner] = (squares.sum(axis=1) - squares.shape[1] - levels.clip(min=0)) / (2 * np.log(n_tests) + 2)
+    return _kept_splits(trees, gains, _BARS)
 
 
 def validated(estimand: Estimand, trees: Trees, sums: np.ndarray, held_out: np.ndarray) -> np.ndarray:

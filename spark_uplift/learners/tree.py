@@ -14,7 +14,7 @@ from spark_uplift.learners.common import (
     require_every_arm,
     uncalibrated,
 )
-from spark_uplift.learners.pruning import N_FOLDS, cross_validated, validated
+from spark_uplift.learners.pruning import N_FOLDS, cross_validated, significant, validated
 from spark_uplift.models.tree import NodeEstimates, TreeModel
 from spark_uplift.numerics.shrinkage import kept_shares
 from spark_uplift.numerics.statistics import ratio
@@ -74,10 +74,14 @@ def _choose_splits(source: Source, settings: TreeSettings, estimand: Estimand, b
         groups = (bag // N_FOLDS * BUCKETS_PER_BAG + within) % _affordable_groups(
             grown.trees, source.census, 32
         )
+        held_out[0] = whole  # Tree 0 holds none out.
         grouped = refill(source, grown.trees, held_out, "cross-validating", groups.astype(np.uint8))
+        own, grouped[: grown.trees.start[1]] = grouped[: grown.trees.start[1]].copy(), 0
         collapse = cross_validated(
             estimand, grown, sums, grouped, settings.honest, settings.criterion == "causal"
         )
+        likely, certain = significant(estimand, grown.trees.part(0, 1), own, source.profile).T
+        collapse = ~(~collapse & likely | certain)
     return grown.trees.part(0, 1).pruned(collapse)[0]
 
 

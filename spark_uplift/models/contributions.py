@@ -11,6 +11,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from spark_uplift.booster.radial import secants
 from spark_uplift.models.formula import (
     BINS,
     Formula,
@@ -23,6 +24,7 @@ from spark_uplift.models.formula import (
     total,
 )
 from spark_uplift.models.shapley import TreeShap
+from spark_uplift.models.smooths import radial
 from spark_uplift.numerics.statistics import ratio
 
 
@@ -35,6 +37,11 @@ def _clip_secant(value: np.ndarray, usual: np.ndarray, *limits: float) -> np.nda
     return ratio(clipped(value, *limits) - clipped(usual, *limits), value - usual, 1.0)
 
 
+def _radial_secants(own: list[Any], usual: list[Any]) -> list[Any]:
+    smooth, points = own[0], np.array(own[1:])
+    return [0.0, *secants(points, np.array(usual[1:]), smooth.centres, smooth.weights)]
+
+
 # From the arguments' values in the row, and where every sum is at its mean, to each argument's multiplier.
 _MULTIPLIERS: dict[Any, Callable[[list[Any], list[Any]], Sequence[Any]]] = {
     total: lambda own, usual: [1.0] * len(own),
@@ -43,6 +50,7 @@ _MULTIPLIERS: dict[Any, Callable[[list[Any], list[Any]], Sequence[Any]]] = {
     np.negative: lambda own, usual: [-1.0],
     np.multiply: lambda own, usual: [(own[1] + usual[1]) / 2, (own[0] + usual[0]) / 2],
     np.divide: lambda own, usual: [1 / own[1], -usual[0] / usual[1] / own[1]],
+    radial: _radial_secants,
     np.exp: lambda own, usual: [_exp_secant(own[0], usual[0])],
     clipped: lambda own, usual: [_clip_secant(own[0], usual[0], *own[1:]), 0.0, 0.0],
 }

@@ -79,6 +79,8 @@ class ForestModel(Model):
             _little_bag_variances(
                 reached, trees.leaf_number, self.leaves.values, totals[rows], room, variances[rows]
             )
+        if self.calibration and self.calibration.variances is not None:
+            variances += self.calibration.variances
         return np.sqrt(variances) * t_quantiles(level, np.array([min(N_BAGS, len(trees) // 2) - 1.0]))
 
     def formula(self, interval: float | None = None) -> Formula:
@@ -90,19 +92,21 @@ class ForestModel(Model):
         control = self.centre + output(totals, 2 * n_arms) / total(*weights) + first
         widths = Term(self._margins, BINS, totals, interval)
         effects = [mean - first for mean in others]
-        margins = [output(widths, treatment) for treatment in range(n_arms - 1) if interval]
-        return self._finished(
-            control, effects, (lambda k, _: self._interval(k, effects[k], margins[k])) if interval else None
-        )
 
-    def _interval(self, treatment: int, raw: Term, margin: Term) -> tuple[Term, Term]:
+        def ends(treatment: int, effect: Term) -> tuple[Term, Term]:
+            return self._interval(treatment, effects[treatment], effect, output(widths, treatment))
+
+        return self._finished(control, effects, ends if interval else None)
+
+    def _interval(self, treatment: int, raw: Term, effect: Term, margin: Term) -> tuple[Term, Term]:
         """The little bags measure noise. Smoothing also pulls effects to the average, most of all extreme ones."""
         if self.calibration is None or self.calibration.averages is None:
             return raw - margin, raw + margin
         offset, slope = float(self.calibration.offsets[treatment]), float(self.calibration.slopes[treatment])
-        calibrated = offset + slope * raw
-        centre, margin = calibrated if slope > 1 else raw, _BIAS_ALLOWANCE * max(slope, 1) * margin
-        outward = _OUTWARD * (calibrated - float(self.calibration.averages[treatment]))
+        # Unless calibration steepened the forest, the interval is about what it said before it was shrunk.
+        centre = effect if slope > 1 else effect + ((1 - slope) * raw - offset)
+        margin = _BIAS_ALLOWANCE * max(slope, 1) * margin
+        outward = _OUTWARD * (offset + slope * raw - float(self.calibration.averages[treatment]))
         return centre - margin + least(outward, 0), centre + margin + greatest(outward, 0)
 
     def _own_arrays(self) -> dict[str, Any]:

@@ -24,7 +24,7 @@ _SETTING_OPTIONS = [
     for option in setting_options(*PARAMETERS)
 ]
 OPTIONS = [
-    Option("estimator", str, "The kind of model.", "forest", choices=tuple(_SETTINGS)),
+    Option("estimator", str, "The kind of model.", "boosting", choices=tuple(_SETTINGS)),
     *INPUT,
     *grouped("output", [Option("output", str, "The folder for the model.", required=True), OVERWRITE]),
     *_SETTING_OPTIONS,

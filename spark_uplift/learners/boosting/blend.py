@@ -1,12 +1,13 @@
 """Weighing the rival models of the effects by their R-loss on rows that none of them learned from."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
+from spark_uplift.adjustment.rows import cross_fitted
 from spark_uplift.bins.blocks import Block
 from spark_uplift.booster.losses import chance_gain, own_scores, weights_of
-from spark_uplift.booster.rounds import fold_of_bags
 from spark_uplift.booster.terms import Terms
 from spark_uplift.learners.boosting.candidates import T_LEARNER, Candidates, Stage
 from spark_uplift.learners.boosting.problem import Problem, Residuals, residuals_of, slopes_of
@@ -15,10 +16,10 @@ from spark_uplift.numerics.links import LINKS
 from spark_uplift.numerics.threads import in_parallel
 from spark_uplift.trees.estimates import over_control
 
-_STAGE_SPREAD = 0.5  # The prior standard deviation of a stage's weight.
+_STAGE_SPREAD = 0.7  # The prior standard deviation of a stage's weight.
 _VARIATION_NATS = 1.0  # What varying effects must gain over constant ones; twice that on large data.
-_T_LEARNER_PRIOR, _T_LEARNER_SPREAD = 0.3, 0.3
-_ALONE_PRIOR = 0.15  # Of each run of trees that starts from the constant.
+_T_LEARNER_PRIOR, _T_LEARNER_SPREAD = 0.15, 0.3
+_RULES_PRIOR = 0.15
 
 
 class _Evidence(NamedTuple):
@@ -34,39 +35,51 @@ class _Evidence(NamedTuple):
         return float(np.sum(weights * (self.gradient + self.slopes(weights)))) / 2
 
 
-def _held_out_scores(stage: Stage, models: list[Terms], rows: Block, problem: Problem) -> np.ndarray:
-    """A candidate's departures [row, arm] on its own scale, by the model that held each row out."""
-    fold, scores = fold_of_bags(problem.n_folds)[rows.bag], np.zeros((len(rows), len(problem.shares)))
-    for held_out, model in zip(problem.folds, models, strict=True):
-        run = slice(*np.searchsorted(fold, [held_out, held_out + 1]))
-        scores[run] = model.add_up(np.ascontiguousarray(rows.bins[:, run]))
+def _departures(stage: Stage, scores: np.ndarray, problem: Problem) -> np.ndarray:
+    """A candidate's departures [row, arm] on its own scale, from its scores."""
     if stage == T_LEARNER and problem.scale:
         scores = LINKS[problem.link].mean(scores).clip(*problem.scale.limits)
         scores -= (scores * problem.shares).sum(axis=1, keepdims=True)
     return scores
 
 
+def _held_out_scores(models: list[Terms], rows: Block, problem: Problem) -> np.ndarray:
+    by_fold = dict(zip(problem.folds, models, strict=True))
+    return cross_fitted([by_fold.get(fold, models[0]) for fold in range(problem.n_folds)], rows)
+
+
 def _held_out_change(stage: Stage, models: list[Terms], residuals: Residuals, problem: Problem) -> np.ndarray:
     """What a candidate adds to each row's residual."""
     rows, unit, slopes = residuals
-    own = own_scores(rows, _held_out_scores(stage, models, rows, problem))
+    own = own_scores(rows, _departures(stage, _held_out_scores(models, rows, problem), problem))
     return own * (slopes if stage.scale == "relative" and slopes is not None else 1 / unit)
+
+
+def blended_effects(
+    scores: Callable[[Stage], np.ndarray], weights: dict[Stage, float], problem: Problem, rows: Block
+) -> np.ndarray:
+    """[row, treatment], from each candidate's scores on the rows."""
+    total = np.zeros((len(rows), len(problem.shares)))
+    for stage, weight in weights.items():
+        if weight:
+            factor = slopes_of(rows, problem)[:, None] if stage.scale == "relative" else 1
+            total += weight * factor * _departures(stage, scores(stage), problem)
+    return over_control(total)
 
 
 def held_out_effects(
     candidates: Candidates, weights: dict[Stage, float], problem: Problem, rows: Block
 ) -> np.ndarray:
-    """The blend's effects [row, treatment], for packed rows of the folds that were held out."""
-    scores = np.zeros((len(rows), len(problem.shares)))
-    for stage, models in candidates.items():
+    """For packed rows of the folds that were held out."""
+
+    def scores(stage: Stage) -> np.ndarray:
         if (
             stage.name == "constant"
         ):  # A fold's own is off the other way from its rows, which would hide a slope.
-            models = [Terms.mean(models)] * len(models)
-        if weights[stage]:
-            factor = slopes_of(rows, problem)[:, None] if stage.scale == "relative" else 1
-            scores += weights[stage] * factor * _held_out_scores(stage, models, rows, problem)
-    return over_control(scores)
+            return Terms.mean(candidates[stage]).add_up(rows.bins)
+        return _held_out_scores(candidates[stage], rows, problem)
+
+    return blended_effects(scores, weights, problem, rows)
 
 
 def _evidence(candidates: Candidates, rows: Block, problem: Problem) -> _Evidence:
@@ -84,11 +97,10 @@ def _evidence(candidates: Candidates, rows: Block, problem: Problem) -> _Evidenc
 
 def _priors(stages: list[Stage], problem: Problem) -> np.ndarray:
     """The stages' weights before the held-out rows are heard. Those of the R-loss make one whole model."""
-    if not problem.thorough:  # Each shard ran one way, and the average has already shared out their weight.
-        return np.array([stage != T_LEARNER for stage in stages], float)
-    by_name = {"constant": 1, "trees alone": _ALONE_PRIOR, "rules alone": _ALONE_PRIOR, T_LEARNER.name: 0}
-    n_scales = len({stage.scale for stage in stages if stage != T_LEARNER})
-    return np.array([by_name.get(stage.name, 1 - 2 * _ALONE_PRIOR) for stage in stages]) / n_scales
+    by_name = {"constant": 1, "rules": _RULES_PRIOR, T_LEARNER.name: 0}
+    # Each shard of a large table ran one way, and the average has already shared out their weight.
+    n_scales = len({stage.scale for stage in stages if stage != T_LEARNER}) if problem.thorough else 1
+    return np.array([by_name.get(stage.name, 1 - _RULES_PRIOR) for stage in stages]) / n_scales
 
 
 def _solve(evidence: _Evidence, priors: np.ndarray, free: np.ndarray) -> np.ndarray:

@@ -1,9 +1,9 @@
 """Boosting the effects on one shard, in several ways.
 
-No one learner suits every effect. Curves and their products find simple effects from few rows, and trees
-find the rest; trees alone do better where the effect is all interaction. With rare or skewed outcomes the
-effect is often simplest as a multiple of the baseline, so each way also runs on that scale. And where an
-arm's outcome is simpler than the effect, as a small control arm's often is, a T-learner wins.
+No one learner suits every effect. Curves, their products, an index and a smooth find simple effects from few
+rows, and trees find the rest; a few bold trees do better where the effect is a list of rules. With rare or
+skewed outcomes the effect is often simplest as a multiple of the baseline, so each way also runs on that scale.
+And where an arm's outcome is simpler than the effect, as a small control arm's often is, a T-learner wins.
 """
 
 from collections.abc import Iterator
@@ -13,10 +13,14 @@ from typing import NamedTuple
 import numpy as np
 
 from spark_uplift.bins.blocks import Block
-from spark_uplift.booster.backfit import Layout
+from spark_uplift.booster.backfit import fit_curves
 from spark_uplift.booster.losses import EffectLoss, weights_of
+from spark_uplift.booster.members import Booster, fold_of_bags, members_of
 from spark_uplift.booster.outcomes import fit_outcomes
-from spark_uplift.booster.rounds import Boost, Booster, Scores, fold_of_bags, members_of
+from spark_uplift.booster.pipeline import with_rivals
+from spark_uplift.booster.products import fit_products
+from spark_uplift.booster.rounds import Boost, fit_trees
+from spark_uplift.booster.stages import Layout
 from spark_uplift.booster.terms import Terms
 from spark_uplift.learners.boosting.problem import Problem, Residuals, residuals_of
 from spark_uplift.settings import BoostingSettings
@@ -25,7 +29,7 @@ _MOST_OVERSHOOT = 4
 _MOST_T_LEARNER_ARMS = 8
 _FEWEST_T_LEARNER_ROWS = 10  # Of each arm in each fold.
 _MOST_CLIPPED = 0.002
-_RULE_SIGNIFICANCE = 14  # About the most that chance gains over a few hundred candidate splits.
+RULE_SIGNIFICANCE = 14  # About the most that chance gains over a few hundred candidate splits.
 
 
 class Stage(NamedTuple):
@@ -69,7 +73,7 @@ def _bold_trees(gentle: Boost, settings: BoostingSettings, n_features: int) -> B
         max_depth=5 if settings.max_depth is None else settings.max_depth,
         features_per_node=n_features,
         subsample=1.0,
-        significance=_RULE_SIGNIFICANCE,
+        significance=RULE_SIGNIFICANCE,
     )
 
 
@@ -81,6 +85,7 @@ def _outcome_trees(gentle: Boost, settings: BoostingSettings) -> Boost:
         max_depth=gentle.max_depth + (settings.max_depth is None),
         min_leaf=settings.min_samples_leaf or 20,
         patience=8,
+        smooths=True,
     )
 
 
@@ -92,36 +97,24 @@ class _Way:
         if slopes is not None and scale == "relative":
             rows = rows.with_values(outcome=rows.outcome / slopes, weight=weights_of(rows) * slopes**2)
             self._unit = 1.0
-        self._scale, self._problem, self._zero = scale, problem, np.zeros(len(problem.shares))
+        self._scale, self._problem = scale, problem
         members = members_of(rows, problem.n_folds, problem.folds)
-        self._booster = booster = Booster(members, EffectLoss(problem.shares), layout, seed)
-        self._constants = [self._constant(member.training) for member in members]
-        self._curves, self._curved = booster.curves(booster.starting_at(self._constants))
+        self._booster = booster = Booster(members, loss := EffectLoss(problem.shares), layout, seed)
+        self._flat = booster.scored([Terms(loss.constant(member.training)) for member in members])
+        self._curved = booster.plus(self._flat, booster.run(fit_curves, self._flat))
         self.loss = booster.held_out_loss(self._curved)
 
-    def _constant(self, rows: Block) -> np.ndarray:
-        n_arms, weights = len(self._problem.shares), weights_of(rows)
-        sums = [np.bincount(rows.arm, values, n_arms) for values in (None, weights, weights * rows.outcome)]
-        return self._booster.loss.steps(np.column_stack(sums)[None], 0.0)[0]
-
-    def _trees(self, start: list[Scores], boost: Boost) -> list[Terms]:
-        return [Terms(self._zero, trees=[ensemble]) for ensemble in self._booster.trees(start, boost)[0]]
-
     def _stages(self) -> Iterator[tuple[str, list[Terms]]]:
-        booster = self._booster
-        yield "constant", [Terms(constant) for constant in self._constants]
-        yield "curves", [Terms(self._zero, curves) for curves in self._curves]
-        if not self._problem.grows_trees:
-            return
-        products, multiplied = booster.products(self._curved, self._curves)
-        yield "products", [Terms(self._zero, trees=[ensemble]) for ensemble in products]
+        booster, flat, fit, grows_trees = self._booster, self._flat, self._curved, self._problem.grows_trees
+        yield "constant", flat.models
+        fit = with_rivals(booster, booster.plus(fit, booster.run(fit_products, fit)) if grows_trees else fit)
+        pairs = zip(fit.models, flat.models, strict=True)
+        yield "curves", [replace(model, constant=model.constant - own.constant) for model, own in pairs]
         n_features, n_rows = booster.members[0].training.bins.shape
         gentle = _gentle_trees(self._problem, n_rows, n_features)
-        yield "trees", self._trees(multiplied, gentle)
-        if self._problem.thorough:
-            flat = booster.starting_at(self._constants)
-            yield "trees alone", self._trees(flat, gentle)
-            yield "rules alone", self._trees(flat, _bold_trees(gentle, self._problem.settings, n_features))
+        yield "trees", fit_trees(booster, fit, gentle)
+        if self._problem.n_shards == 1:  # Or else they are grown on all the shards together.
+            yield "rules", fit_trees(booster, flat, _bold_trees(gentle, self._problem.settings, n_features))
 
     def candidates(self) -> Candidates:
         return {
@@ -153,8 +146,8 @@ def _t_learner(rows: Block, layout: Layout, problem: Problem, seed: int) -> Cand
         own = rows.take(np.flatnonzero(rows.arm == arm))
         boost = _outcome_trees(_gentle_trees(problem, len(own), len(layout.features)), problem.settings)
         models = fit_outcomes(own, problem.scale, n_folds, problem.folds, layout, boost, seed)
-        by_arm.append([model.times(alone) for model in models])
-    return {T_LEARNER: [Terms.total(models, 1) for models in zip(*by_arm, strict=True)]}
+        by_arm.append([model.times(alone[None]) for model in models])
+    return {T_LEARNER: [Terms.total(models) for models in zip(*by_arm, strict=True)]}
 
 
 def fit_candidates(rows: Block, layout: Layout, problem: Problem, shard: int) -> Candidates:

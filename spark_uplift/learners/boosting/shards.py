@@ -1,11 +1,11 @@
-"""Fitting UpliftBoosting.
+"""Boosting a table of any size.
 
 Boosting makes hundreds of small steps, each far cheaper than a Spark job. So the rows are dealt into
 shards that fit a task, each shard is boosted where it lands, and the models are averaged and then blended.
 The shards depend on the rows alone, so the model does not depend on where they are boosted.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
@@ -15,26 +15,17 @@ from spark_uplift.bins.blocks import Block
 from spark_uplift.bins.cuts import BinProfile
 from spark_uplift.bins.features import Feature
 from spark_uplift.bins.layout import N_SHARD_KEYS, WEIGHT
-from spark_uplift.booster.backfit import Layout, bin_counts, constant_ensemble
-from spark_uplift.booster.rounds import fold_of_bags
+from spark_uplift.booster.members import fold_of_bags
+from spark_uplift.booster.stages import Layout
 from spark_uplift.booster.terms import Terms
 from spark_uplift.errors import InputError
-from spark_uplift.learners.boosting.blend import blend, held_out_effects
 from spark_uplift.learners.boosting.candidates import T_LEARNER, Candidates, fit_candidates
 from spark_uplift.learners.boosting.problem import FEW_FOLDS, MANY_FOLDS, Problem
-from spark_uplift.learners.calibration import SlopePrior, calibrate
-from spark_uplift.learners.common import describe_training, uncalibrated
-from spark_uplift.models.boosting import BoostingModel
 from spark_uplift.numerics.blas import one_blas_thread
 from spark_uplift.numerics.threads import N_CORES
 from spark_uplift.settings import BoostingSettings
-from spark_uplift.trees.estimands import Estimand
 from spark_uplift.trees.estimates import arm_means
-from spark_uplift.trees.routing import Ensemble
 
-# The blend has already asked the same rows for evidence. Under a long tail, which takes the log link, it can
-# fit a few of them.
-_SLOPES, _LONG_TAILED_SLOPES = SlopePrior(steepest=1.0, nats=2.0), SlopePrior(steepest=1.0, nats=6.0)
 _SHARD_BYTES = 512 << 20
 _MOST_TREE_SHARDS = 32  # More trees would add size and time, and remove none of the bias that is left.
 _THOROUGH_VALUES = 6_000_000
@@ -69,7 +60,7 @@ class _ShardJob:
         }
 
 
-def _pose(settings: BoostingSettings, adjusted: Adjusted) -> Problem:
+def pose(settings: BoostingSettings, adjusted: Adjusted) -> Problem:
     census, arms, n_features = adjusted.source.census, adjusted.intake.facts.arms, len(adjusted.typical)
     # While it is boosted, a row is held several times, beside scores for each arm and working values.
     # Wide rows also have curves and gathered copies to pay for.
@@ -98,7 +89,7 @@ def _pose(settings: BoostingSettings, adjusted: Adjusted) -> Problem:
     return Problem(settings, adjusted.shares, level, link, scale, n_shards, n_folds, folds, optional)
 
 
-def _averaged(shards: list[Candidates]) -> Candidates:
+def averaged(shards: list[Candidates]) -> Candidates:
     """A shard that ran the other scale adds nothing to this one, but one with no T-learner has no say."""
     averaged = {}
     for stage in sorted(set().union(*shards)):
@@ -113,48 +104,20 @@ def _held_out(problem: Problem, n_shard_keys: int, block: Block) -> Block:
     return block.take(np.flatnonzero(held_out.take(block.bag) & (block.shard_key < n_shard_keys)))
 
 
-def fit_boosting(adjusted: Adjusted, settings: BoostingSettings, estimand: Estimand) -> BoostingModel:
-    source, intake, census = adjusted.source, adjusted.intake, adjusted.source.census
-    features, problem = intake.binner.features, _pose(settings, adjusted)
+def fit_shards(adjusted: Adjusted, problem: Problem) -> list[Candidates]:
+    source, features = adjusted.source, adjusted.intake.binner.features
     n_workers = 1 if source.remote or problem.n_shards > 1 else N_CORES
     jobs = [
         _ShardJob(shard, problem, features, source.profile, n_workers) for shard in range(problem.n_shards)
     ]
-    candidates = _averaged(source.gather(jobs, "boosting"))
+    return source.gather(jobs, "boosting")
 
-    n_values = census.n_rows * len(problem.folds) / problem.n_folds * (len(features) + 4 * census.n_arms)
+
+def held_out_rows(adjusted: Adjusted, problem: Problem) -> Block:
+    """Those that every shard held out, or as many as the driver can hold."""
+    census, n_features = adjusted.source.census, len(adjusted.typical)
+    n_values = census.n_rows * len(problem.folds) / problem.n_folds * (n_features + 4 * census.n_arms)
     select = partial(
         _held_out, problem, int(min(N_SHARD_KEYS * _BLENDING_VALUES / n_values + 1, N_SHARD_KEYS))
     )
-    held_out = source.collect(select, "blending").in_canonical_order()
-    weights, counts = blend(candidates, held_out, problem), bin_counts(held_out)
-    t_learner_share = weights.get(T_LEARNER, 0.0)
-    weights[T_LEARNER] = float(t_learner_share > 0)  # Its share applies after the link.
-
-    parts = [Terms.mean(models) for models in candidates.values()]
-
-    def on_scale(scale: str) -> Ensemble:
-        return Terms.total(parts, [weights[stage] * (stage.scale == scale) for stage in candidates]).ensemble(
-            features, counts
-        )
-
-    baselines = (
-        adjusted.baselines.models if adjusted.baselines else [constant_ensemble(np.array([problem.level]))]
-    )
-    model = BoostingModel(
-        intake.binner,
-        describe_training(settings, adjusted),
-        problem.link,
-        Ensemble.join(baselines, 1).scaled(1 / len(baselines)),
-        on_scale("absolute"),
-        on_scale("relative"),
-        on_scale(T_LEARNER.scale),
-        t_learner_share,
-        calibration=uncalibrated(adjusted),
-    )
-    if not settings.calibrates:
-        return model
-    effects = partial(held_out_effects, candidates, weights | {T_LEARNER: t_learner_share}, problem)
-    bags = np.isin(fold_of_bags(problem.n_folds), problem.folds)
-    prior = _LONG_TAILED_SLOPES if problem.link == "log" else _SLOPES
-    return replace(model, calibration=calibrate(adjusted, model.effects, effects, bags, prior))
+    return adjusted.source.collect(select, "blending").in_canonical_order()

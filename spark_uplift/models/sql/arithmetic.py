@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,9 @@ from spark_uplift.models.formula import (
     ordered,
     total,
 )
+from spark_uplift.models.smooths import radial
 from spark_uplift.models.sql.dialects import Dialect
+from spark_uplift.models.sql.smooths import radial_sql
 
 Stage = dict[str, str]  # Expressions by the name of their column.
 
@@ -40,6 +43,7 @@ _SPELLINGS: dict[Any, Callable[..., str]] = {
     np.divide: "({} / {})".format,
     np.negative: "(-{})".format,
     np.exp: "EXP({})".format,
+    np.sqrt: "SQRT({})".format,
     total: lambda *values: f"({' + '.join(values)})",
     greatest: partial(_extreme, "GREATEST"),
     least: partial(_extreme, "LEAST"),
@@ -59,15 +63,15 @@ def _column(dialect: Dialect, column: Column, values: list[str]) -> str:
 
 def scoring_stages(dialect: Dialect, formula: Formula, sums: dict[Term, str]) -> list[Stage]:
     """From a stage that has the columns named in `sums` to the scored columns."""
-    terms = ordered(formula.results, sums)
+    terms, spellings = ordered(formula.results, sums), _SPELLINGS | {radial: partial(radial_sql, dialect)}
     uses = Counter([*formula.results, *(earlier for term in terms for earlier in term.inputs)])
     # For each term: how a later one spells it, and which columns that reads.
     texts, reads = dict(sums), {term: {name} for term, name in sums.items()}
     # For each column: the first stage that can have it, its expression there, and what that reads.
     made: dict[str, tuple[int, str, set[str]]] = {name: (0, name, set()) for name in sums.values()}
     for term in terms:
-        values = [value if isinstance(value, str) else dialect.number(value) for value in term.given(texts)]
-        text, read = _SPELLINGS[term.function](*values), set().union(*map(reads.__getitem__, term.inputs))
+        values = [dialect.number(value) if isinstance(value, Real) else value for value in term.given(texts)]
+        text, read = spellings[term.function](*values), set().union(*map(reads.__getitem__, term.inputs))
         if uses[term] > 1 and text not in made:
             name = f"_uplift_term{len(made)}"
             made[name] = 1 + max(made[column][0] for column in read), text, read
