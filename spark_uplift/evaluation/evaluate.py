@@ -105,10 +105,12 @@ def evaluate(
     currency, words = checked_value("currency", currency, str, (), None), _checked_labels(labels or {})
     roles = column_roles(given) | measure_roles(score_col, compare_col, *prices)
     table = as_table(scored, roles | ({action_col: "arm"} if action_col else {}))
-    actions = PLANNED if table.has(PLANNED) else action_col
     # Rules give actions, and no score.
-    lacks_score = bool(actions) and score_col == "uplift" and not table.has("uplift")
-    score_col = actions if actions and lacks_score else score_col
+    lacks_score = score_col == "uplift" and not table.has("uplift")
+    if lacks_score and table.has("action") and model_facts(table, "action"):
+        action_col = action_col or "action"
+    if lacks_score:
+        score_col = PLANNED if table.has(PLANNED) else action_col or score_col
     fold_col = fold_col or known_folds(table, score_col)
     with table.progress("evaluate") as progress:
         study = Study(table, model_roles(table, given, score_col, adjust), level, progress, adjust)

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 from spark_uplift import (
     InputError,
+    PolicyTree,
     UpliftEvaluator,
     UpliftTree,
     allocate,
@@ -180,6 +181,13 @@ def test_actions_need_no_score_and_a_rival_s_policy_is_paired(coupons):
     truth = (np.maximum(coupons.large - 1.5, 0) - np.maximum(coupons.small - 0.2, 0)).clip(0).sum()
     assert scored.comparison.at["profit", "difference"] == pytest.approx(truth, rel=0.05)
     assert scored.comparison.at["profit", "score"] == scored.policies.at["model", "profit"]
+
+
+def test_a_policy_tree_s_actions_are_found_by_themselves():
+    rows = campaign(lambda x: 0.3 * x + 0.1).drop(columns="uplift")
+    rules = PolicyTree(feature_cols=["x"], cost=0.1, max_depth=1).fit(rows[::2])
+    result = evaluate(rules.transform(rows[1::2]), cost=0.1)
+    assert (result.recommendation, result.action_col) == ("target", "action")
 
 
 @pytest.mark.parametrize(("slope", "offset"), [(1, 0), (0.5, 0.1)])
