@@ -1,15 +1,19 @@
 """Choose an action for every row, for the most expected net value within a budget."""
 
 from argparse import Namespace
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
 from spark_uplift.cli.job import Job
+from spark_uplift.cli.locations import location_of
 from spark_uplift.cli.options import ENGINE, INPUT, OUTPUT, Option, grouped, setting_options, values_of
 from spark_uplift.cli.prices import PRICES, SCORES, amounts, prices_of, read_scored
 from spark_uplift.policy.allocation import allocate
 from spark_uplift.settings import MAX_ARMS
 from spark_uplift.tables.expressions import Number, Plain
+from spark_uplift.tables.stores.local import format_of
+from spark_uplift.tables.stores.paths import is_delta
 
 _READING = [
     Option("control", object, "The name for no treatment, if the scores do not tell it."),
@@ -38,13 +42,22 @@ OPTIONS = [
 ]
 
 
+def _is_quick_to_reread(job: Job) -> bool:
+    """Spark lists a path's files once, and reads a few of their columns in less time than caching all takes."""
+    location = location_of(job.args, "input")
+    if job.spark is None or job.args.model or not location.is_path or is_delta(job.spark, location.name):
+        return False
+    return (location.format or format_of(location.name)) in (None, "parquet", "orc")
+
+
 def run(args: Namespace) -> dict[str, Any]:
     prices = prices_of(args)
     job = Job(args, "output", holds_input=True)
     limits = {name: amounts(name, given) for name, given in values_of(args, _LIMITS).items()}
     # Several passes follow. Held, the rows are read and scored once, and those written are those that were
     # budgeted for.
-    with read_scored(job, *prices.values(), by=args.by).held() as scored:
+    rows = read_scored(job, *prices.values(), by=args.by)
+    with nullcontext(rows) if _is_quick_to_reread(job) else rows.held() as scored:
         options = prices | limits | values_of(args, [*_READING, *_ROWS])
         audience = allocate(
             scored, **options, score_col=args.score_col, spend_col=(spend := scored.spare_name("spend"))
