@@ -12,6 +12,7 @@ from pyspark.sql import SparkSession
 
 from spark_uplift import UpliftForest, datasets
 from spark_uplift.models.archive import to_bytes
+from spark_uplift.tables.spark import cluster
 from spark_uplift.tables.spark.cluster import ClusterSnapshot
 
 spark = (
@@ -19,6 +20,7 @@ spark = (
 )
 df = datasets.nie_wager(spark, 20_000, setup="D", partitions=3)
 aggregate, killed = ClusterSnapshot.aggregate, {}
+cluster._WHOLE_BYTES = 0  # So that there are levels between which things can die.
 
 
 def own_processes(mark):

@@ -36,6 +36,12 @@ def fitted(estimator, df, **options):
 
 
 @pytest.fixture
+def by_level(monkeypatch):
+    """Trees grow a level to a pass, as they do on a table too large for one task."""
+    monkeypatch.setattr(cluster, "_WHOLE_BYTES", 0)
+
+
+@pytest.fixture
 def caches(monkeypatch):
     """The frames that fits have cached."""
     made, cache = [], cluster.cache
@@ -57,7 +63,9 @@ def caches(monkeypatch):
         (UpliftBoosting, {"num_trees": 8, "id_col": "id"}),
     ],
 )
-def test_order_partitions_execution_and_engine_change_no_bit(spark, rows, estimator, options):
+def test_order_partitions_execution_and_engine_change_no_bit(spark, rows, estimator, options, monkeypatch):
+    if "propensity_col" in options:
+        monkeypatch.setattr(cluster, "_WHOLE_BYTES", 0)
     on_driver = fitted(estimator, frame_of(spark, rows, 1), execution="driver", **options)
     assert fitted(estimator, rows, **options) == on_driver
     assert fitted(estimator, frame_of(spark, rows, 7, seed=1), execution="cluster", **options) == on_driver
@@ -72,7 +80,7 @@ def test_one_file_gives_one_model_through_spark_its_path_pandas_and_polars(spark
         assert len({fitted(estimator, table, num_trees=4, id_col=id_col) for table in tables}) == 1
 
 
-def test_merging_on_executors_and_gathering_change_no_bit(spark, rows, monkeypatch):
+def test_merging_on_executors_and_gathering_change_no_bit(spark, rows, monkeypatch, by_level):
     df, options = frame_of(spark, rows, 3), {"num_trees": 4, "max_depth": 12, "adjust": False}
     on_driver = fitted(UpliftForest, df, execution="driver", **options)
     monkeypatch.setattr(cluster, "_DRIVER_MERGE_BYTES", 0)
@@ -167,7 +175,7 @@ def test_caches_are_released_after_success_and_after_an_interrupt(spark, rows, c
     assert not any(cached.frame.storageLevel.useMemory for cached in caches)
 
 
-def test_dropping_the_cache_in_the_middle_changes_no_bit(spark, rows, monkeypatch):
+def test_dropping_the_cache_in_the_middle_changes_no_bit(spark, rows, monkeypatch, by_level):
     df, options = frame_of(spark, rows, 2), {"max_depth": 2, "adjust": False, "prune": False}
     expected, aggregate = fitted(UpliftTree, df, **options), cluster.ClusterSnapshot.aggregate
 
@@ -179,19 +187,19 @@ def test_dropping_the_cache_in_the_middle_changes_no_bit(spark, rows, monkeypatc
     assert fitted(UpliftTree, df, execution="cluster", **options) == expected
 
 
-def test_a_source_that_changes_is_refused(spark, rows, monkeypatch):
+@pytest.mark.parametrize("method", ["aggregate", "gather"])
+def test_a_source_that_changes_is_refused(spark, rows, monkeypatch, method):
     noise = F.udf(lambda: __import__("random").random(), "double").asNondeterministic()
-    df, aggregate = (
-        frame_of(spark, rows.head(500), 2).withColumn("x1", noise()),
-        cluster.ClusterSnapshot.aggregate,
-    )
+    df = frame_of(spark, rows.head(500), 2).withColumn("x1", noise())
+    run = getattr(cluster.ClusterSnapshot, method)
 
     def forgetful(source, jobs, step):
         source.frame.unpersist(blocking=True)
         source._cached.frame = source.frame.select("*")
-        return aggregate(source, jobs, step)
+        return run(source, jobs, step)
 
-    monkeypatch.setattr(cluster.ClusterSnapshot, "aggregate", forgetful)
+    monkeypatch.setattr(cluster.ClusterSnapshot, method, forgetful)
+    monkeypatch.setattr(cluster, "_WHOLE_BYTES", np.inf if method == "gather" else 0)
     with pytest.raises(InputError, match="changed while it was being read"):
         fitted(UpliftTree, df, execution="cluster", adjust=False)
 

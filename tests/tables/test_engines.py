@@ -11,6 +11,7 @@ import pytest
 from spark_uplift import train_test_split
 from spark_uplift.tables import expressions as e
 from spark_uplift.tables.frames import as_table
+from spark_uplift.tables.table import NewColumn
 
 N = 300
 
@@ -99,8 +100,34 @@ def test_the_other_expressions_agree(engines):
     assert_alike(engines, reads)
 
 
+def test_a_table_kept_for_rereading_gives_the_same_values(engines):
+    reads = {name: e.Plain(name) for name in ("id", *COLUMNS)}
+    reads |= {"arm": e.Position("text", ("", "Köln")), "null": e.IsNull("map"), "y": e.Number("short")}
+    made = {"hash": e.Hash(tuple(reads.values())), "grid": e.Grid(reads["float"], -2, 7, 10.0)}
+    drawn = e.Drawn(e.Hash((reads["id"],)), 0.5)
+    with engines[1].progress("test") as progress:
+        tables = engines[0], engines[1].for_rereading(reads, N, progress)
+        assert_alike(tables, reads)
+        assert_alike([table.filter(drawn) for table in tables], reads | made | {"y": e.Flag(reads["y"])})
+    assert not tables[1].df.storageLevel.useDisk
+
+
+def test_held_rows_keep_their_values_and_facts(engines):
+    added = [NewColumn("${new}.`one`", facts={"arms": ["a", "b"]})]
+    table = engines[1].with_columns({"id": e.Plain("id")}, lambda batch: [batch["id"].to_numpy()], added)
+    with table.held() as held:
+        assert list(map(held.field, held.names)) == list(map(table.field, table.names))
+        assert_alike([table, held], {"row": table.row_hash()})
+
+
 def test_totals_filters_and_copies_agree(engines):
-    local, remote = (table.totals(e.Plain("double"), {"n": e.Number("short")}, 99) for table in engines)
+    reads = {
+        "n": e.Number("short"),
+        "some": e.IsNull("text"),
+        "all": e.IsNull("double"),
+        "no": e.IsNull("id"),
+    }
+    local, remote = (table.totals(e.Plain("double"), reads, 99) for table in engines)
     assert local == remote and len(local) == 6
     drawn = e.Drawn(e.Hash((e.Plain("id"),)), 0.3)
     assert_alike([table.filter(drawn, False) for table in engines], {"same": e.Plain("id")})

@@ -217,10 +217,11 @@ class SparkTable(Table):
         if not self._cores.known or self.df.is_cached:  # Serverless compute may have no cache.
             yield self
             return
+        rows = self.df.selectExpr("struct(*) AS whole").persist()  # The cache copies a struct in one piece.
         try:
-            yield type(self)(self.df.persist())
+            yield type(self)(rows.select("whole.*"))
         finally:
-            self.df.unpersist()
+            rows.unpersist()
 
     def for_rereading(self, reads: Reads, n_rows: int, progress: Progress) -> Self:
         """Caching costs a small table little, and its source may be slow. A wide table's always is."""
