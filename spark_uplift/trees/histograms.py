@@ -140,7 +140,7 @@ class _SweepJob:
         target = self.level.target
         return self.most_cells * (3 if target.counts else 5 if target.packs else 5 * len(target.units))
 
-    def _sweep(self, blocks: Sequence[Block], histograms: np.ndarray, cells: np.ndarray) -> list[bytes]:
+    def _sweep(self, blocks: Sequence[Block], histograms: np.ndarray, cells: np.ndarray) -> None:
         level, dominant = self.level, self.level.profile.dominant
         counts, units = level.target.counts, level.target.units
         lists = np.empty(CHUNK_ROWS, np.uint32), np.empty(_TILE_ROWS, np.uint32)
@@ -153,6 +153,10 @@ class _SweepJob:
             labels, values = (block.arm, block.outcome if counts else block.arm), level.target.read(block)
             rows = block.bins, *labels, block.chunks, block.minorities(dominant), values
             _sweep_block(self.sweeps, level.draws, level.trees.router, dominant, rows, room)
+
+    def _drained(self, blocks: Sequence[Block], histograms: np.ndarray, cells: np.ndarray) -> list[bytes]:
+        self._sweep(blocks, histograms, cells)
+        counts = self.level.target.counts
         tables = histograms.reshape(1 + counts, self.n_cells, -1)
         partials = [
             drain(tables[:, piece.cells] if counts else histograms[piece.cells]) for piece in self.pieces
@@ -168,23 +172,39 @@ class _SweepJob:
         with borrowed_cells(self.n_cells, self.level.target) as full:
             packed = full.reshape(-1)[: self.n_cells]
             if self.level.target.counts:
-                return self._sweep(partition, packed.view(np.uint32), np.ones(CHUNK_ROWS, np.uint32))
+                return self._drained(partition, packed.view(np.uint32), np.ones(CHUNK_ROWS, np.uint32))
             if not self.level.target.packs:
-                return self._sweep(partition, full, zero_cells(CHUNK_ROWS, self.level.target))
+                return self._drained(partition, full, zero_cells(CHUNK_ROWS, self.level.target))
             cells = np.empty(CHUNK_ROWS, np.int64)
-            swept = [self._sweep(blocks, packed, cells) for blocks in batched(partition, np.inf, PACKED_ROWS)]
+            swept = [
+                self._drained(blocks, packed, cells) for blocks in batched(partition, np.inf, PACKED_ROWS)
+            ]
         return [b"".join(messages[piece] for messages in swept) for piece in range(len(self.pieces))]
 
-    def finish(self, piece: int, partials: Iterable[bytes]) -> tuple[np.ndarray, np.ndarray]:
-        level, (cells, features, nodes, at) = self.level, self.pieces[piece]
+    def _scan(self, piece: _Piece, cells: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        level, (_, features, nodes, at) = self.level, piece
         search = Search.begin(level.sums[nodes], level.priors[nodes], level.target.units)
-        with borrowed_cells(cells.stop - cells.start, level.target) as merged:
-            histograms = merge(partials, merged).reshape(
-                -1, len(features), level.sums.shape[1], N_BINS, len(search.units)
-            )
-            scan_swept(level.rules, search, histograms, at, features, level.profile)
-            merged.fill(0)
+        histograms = cells.reshape(-1, len(features), level.sums.shape[1], N_BINS, len(search.units))
+        scan_swept(level.rules, search, histograms, at, features, level.profile)
         return search.best, search.left_sums
+
+    def finish(self, piece: int, partials: Iterable[bytes]) -> tuple[np.ndarray, np.ndarray]:
+        own = self.pieces[piece]
+        with borrowed_cells(own.cells.stop - own.cells.start, self.level.target) as merged:
+            found = self._scan(own, merge(partials, merged))
+            merged.fill(0)
+        return found
+
+    def select(self, block: Block) -> Block:
+        return block
+
+    def run(self, blocks: list[Block]) -> list[tuple[np.ndarray, np.ndarray]]:
+        """With every row at hand, full cells are scanned where they were summed."""
+        with borrowed_cells(self.n_cells, self.level.target) as cells:
+            self._sweep(blocks, cells, zero_cells(CHUNK_ROWS, self.level.target))
+            found = [self._scan(piece, cells[piece.cells]) for piece in self.pieces]
+            cells.fill(0)
+        return found
 
 
 def _spans(local: np.ndarray, first: int, stop: int, width: int) -> Iterator[slice]:
@@ -240,6 +260,10 @@ def _plan_jobs(
 
 def _aggregate_in_passes(source: Source, jobs: list[_SweepJob], step: str) -> Iterator[tuple[_SweepJob, Any]]:
     """Almost always one pass. More bound what the driver sends and gets back for a huge level."""
+    target = source.census.target
+    if not (source.remote or target.counts or target.packs) and len(jobs) >= source.n_workers:
+        yield from zip(jobs, source.gather(jobs, step), strict=True)
+        return
     passes = np.cumsum([len(job.pieces) for job in jobs]) // _PASS_PIECES
     for number in np.unique(passes):
         some = [jobs[i] for i in np.flatnonzero(passes == number)]
