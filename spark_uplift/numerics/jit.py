@@ -1,5 +1,6 @@
 """The decorators that compile kernels. Their machine code is kept on disk by `kernel_cache`."""
 
+import gc
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -57,14 +58,21 @@ _INLINE: Any = {
 
 
 @contextmanager
-def _jit_enabled() -> Iterator[None]:
-    """Kernels rely on machine integers and vector instructions, so NUMBA_DISABLE_JIT must pass them by."""
+def _compiling() -> Iterator[None]:
+    """Kernels rely on machine integers and vector instructions, so NUMBA_DISABLE_JIT must pass them by.
+
+    Compiling makes millions of objects that live on, so collecting garbage meanwhile only loses time.
+    """
     config: Any = numba.config
     with _switch:
         disabled, config.DISABLE_JIT = config.DISABLE_JIT, False
+        collecting = gc.isenabled()
+        gc.disable()
         try:
             yield
         finally:
+            if collecting:
+                gc.enable()
             config.DISABLE_JIT = disabled
 
 
@@ -77,16 +85,16 @@ def kernel(function: Callable[..., Any]) -> Any:
     In a tuple that it takes, whatever varies in type must come late. numba 0.57 tells tuples apart by a
     description of which it loses the first 40 bytes, and would run the code of one type on another.
     """
-    with _jit_enabled():
+    with _compiling():
         dispatcher: Any = numba.njit(**_KERNEL)(function)
-    dispatcher.compile = _jit_enabled()(dispatcher.compile)
+    dispatcher.compile = _compiling()(dispatcher.compile)
     dispatcher._cache = KernelCache(function)  # A numba that did not look here would compile in each process.
     return dispatcher
 
 
 def inline(function: Callable[..., Any]) -> Any:
     """Compile a small function into each kernel that calls it. Python cannot call it."""
-    with _jit_enabled():
+    with _compiling():
         return numba.njit(**_INLINE)(function)
 
 
