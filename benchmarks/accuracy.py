@@ -1,6 +1,6 @@
-"""The error of each estimator's defaults beside its peers', written into docs/benchmarks.md.
+"""Each estimator's error beside its peers' on designs from the literature, written into docs/accuracy.md.
 
-    python benchmarks/accuracy.py [confirmation] [tuning] [ihdp] [cts] [large] [--seeds 11 12] [--ihdp FOLDER]
+    python benchmarks/accuracy.py [confirmation] [tuning] [cts] [--seeds 11 12] [--peers EconML]
 
 Needs the `benchmarks` extra, and Rscript with grf. The peers' errors are kept in --cache, so a second
 run fits only ours. Each design is scored on 5,000 fresh rows; peers get strings one-hot encoded.
@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import peers
-from accuracy_designs import CONFIRMATION, TUNING, generated
+from accuracy_designs import CONFIRMATION, TUNING
 from harness import Table
 
 from spark_uplift import UpliftBoosting, UpliftForest, UpliftTree, datasets
@@ -47,10 +47,11 @@ def error_of(name, train, test):
     return float(np.mean((np.ravel(effects) - test.true_uplift.to_numpy()) ** 2))
 
 
-def compare(title, draws_by_design, names=(*OURS, *PEERS), reference="grf"):
-    """Each MSE as a multiple of the reference's. A draw is (its name, the training rows, the test rows)."""
-    others = [name for name in names if name != reference]
-    table, ratios = Table(title, "Design", "Rows", f"{reference}'s MSE", *others), []
+def compare(title, draws_by_design):
+    """Each MSE as a multiple of grf's. A draw is (its name, the training rows, the test rows)."""
+    others, reference = [*OURS, *arguments.peers], "grf"
+    names = [*others, reference]
+    table, ratios = Table(title, "Design", "Rows", f"{reference}'s MSE", *others, page="accuracy.md"), []
     for design, draws in draws_by_design.items():
         errors = {name: [] for name in names}
         for draw, train, test in draws:
@@ -78,22 +79,10 @@ def simulated(designs):
     return {design: draws(make, n) for design, (make, n) in designs.items()}
 
 
-def ihdp():
-    """Hill's ten replications, scored on the rows that were fitted, as is usual."""
-    names = ["treatment", "outcome", "other", "mu0", "mu1", *(f"x{i}" for i in range(1, 26))]
-    frames = {path.name: pd.read_csv(path, names=names) for path in sorted(arguments.ihdp.glob("*.csv"))}
-    compare("ihdp", {"IHDP": [(k, f, f.assign(true_uplift=f.mu1 - f.mu0)) for k, f in frames.items()]})
-
-
-def large():
-    designs = {f"nie_wager {setup}": (generated("nie_wager", setup=setup), 1_000_000) for setup in "AD"}
-    compare("large", simulated(designs), (*OURS, "UTBoost", "X-learner"), reference="X-learner")
-
-
 def cts():
     """The share of the best policy's gain over a fixed arm that `best_arm` captures."""
     table, test = (
-        Table("cts", "Estimator", "Share of the optimal gain"),
+        Table("cts", "Estimator", "Share of the optimal gain", page="accuracy.md"),
         datasets.local("cts", 50_000, seed=999),
     )
     train, features = datasets.local("cts", 4 * 32_000, seed=arguments.seeds[0]), features_of(test)
@@ -114,16 +103,14 @@ def cts():
 SUITES = {
     "confirmation": lambda: compare("confirmation", simulated(CONFIRMATION)),
     "tuning": lambda: compare("tuning", simulated(TUNING)),
-    "ihdp": ihdp,
     "cts": cts,
-    "large": large,
 }
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("suites", nargs="*", default=["confirmation", "cts"], help=", ".join(SUITES))
     parser.add_argument("--seeds", type=int, nargs="+", default=[11, 12])
-    parser.add_argument("--ihdp", type=Path, help="the folder of ihdp_npci_*.csv")
+    parser.add_argument("--peers", nargs="*", default=[], choices=PEERS, help="beside grf")
     parser.add_argument("--cache", type=Path, default=Path("data/peer_errors.json"))
     arguments = parser.parse_args()
     arguments.cache.parent.mkdir(exist_ok=True)

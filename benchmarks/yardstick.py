@@ -1,6 +1,6 @@
 """Our estimators' errors beside the best rival's, on designs drawn at random. Writes into docs/accuracy.md.
 
-    python benchmarks/yardstick.py [held_out] [tuned] [ihdp] [rows] [ablation] [--data FOLDER]
+    python benchmarks/yardstick.py [held_out] [tuned] [ihdp] [rows] [--data FOLDER]
 
 FOLDER holds hillstrom.csv, actg175.csv and ihdp/. Needs the `benchmarks` extra, and Rscript with grf. The
 rivals' errors are kept in --cache, so a second run fits only ours.

@@ -9,6 +9,7 @@ from spark_uplift.models.base import Training
 from spark_uplift.models.boosting import BoostingModel
 from spark_uplift.models.calibration import Calibration
 from spark_uplift.models.forest import ForestModel
+from spark_uplift.models.smooths import SmoothTerm
 from spark_uplift.models.tree import NodeEstimates, TreeModel
 from spark_uplift.trees.routing import Ensemble, Trees
 
@@ -40,7 +41,12 @@ def drawn_ensemble(random, features, n_trees, depth, width, low=-1.0):
     return Ensemble(trees, values, 1.0 * random.integers(1, 50, n_leaves))
 
 
-def drawn_model(kind, binner, arms=("0", "1"), n_trees=3, depth=3, seed=0, binary=True):
+def drawn_smooth(random, binner, part, n_outputs):
+    indexes, centres = drawn_ensemble(random, binner.features, 3, 1, 2), random.normal(size=(5, 2)) / 2
+    return SmoothTerm(part, indexes, centres, random.normal(size=5), random.normal(size=n_outputs))
+
+
+def drawn_model(kind, binner, arms=("0", "1"), n_trees=3, depth=3, seed=0, binary=True, smooth=False):
     """`kind` is tree, forest, or the link of a boosting model. With an odd seed it is as in format version 1."""
     model, random = (
         _uncalibrated(kind, binner, arms, n_trees, depth, seed, binary),
@@ -56,6 +62,16 @@ def drawn_model(kind, binner, arms=("0", "1"), n_trees=3, depth=3, seed=0, binar
         else Calibration(*line, (0, 1), line[0], trends)
     )
     tried = drawn_ensemble(random, binner.features, 1, 2, len(arms) - 1)
+    if kind != "tree" and smooth:
+        additions = drawn_ensemble(random, binner.features, 1, 2, len(arms) - 1)
+        calibration = calibration.plus(additions, (drawn_smooth(random, binner, "additions", len(arms) - 1),))
+    if kind not in ("tree", "forest") and smooth:
+        smooths = (
+            drawn_smooth(random, binner, "baseline", 1),
+            drawn_smooth(random, binner, "absolute", len(arms)),
+        )
+        variances = drawn_ensemble(random, binner.features, 1, 2, len(arms) - 1, low=0)
+        model = replace(model, smooths=smooths, variances=variances).with_interval(0.9)
     return replace(model, calibration=calibration, tried=replace(tried, values=1.0 * (tried.values > -0.4)))
 
 

@@ -21,6 +21,7 @@ from spark_uplift.trees.estimates import over_control
 _MOST_ARMS = 8
 _LEAST_NATS = 2.5  # That held-out rows must gain over constant effects.
 _MEASURED_ROWS = 4000
+_WITH_BIAS = 2.0  # A shrunken fit's squared error, over the jackknife's variance.
 _SLACK = 0.25  # Of the outcome's range: how far past it the fixed-point sums let a baseline lie.
 
 
@@ -65,7 +66,7 @@ class Pilot:
         some = np.ascontiguousarray(sample.bins[:, :: len(sample) // _MEASURED_ROWS + 1])
         effects = np.array([over_control(model.add_up(some)) for model in models])
         slack = _SLACK * (limits[1] - limits[0])
-        variances = (n_folds - 1) * effects.var(axis=0).mean(axis=0)  # The jackknife's.
+        variances = _WITH_BIAS * (n_folds - 1) * effects.var(axis=0).mean(axis=0)
         return cls(models, variances, (limits[0] - centre - slack, limits[1] - centre + slack))
 
     def __call__(self, block: Block) -> Block:

@@ -9,10 +9,8 @@ from spark_uplift.booster.processes import Points, Process, rescaled
 from spark_uplift.booster.terms import Smooth, Terms
 
 _ROWS, _MOST_AT_ONCE = 4000, 32
-_MOST_INDEXES, _LEAST_VARIANCE = 10, 0.002
-_PRECISION = (
-    2000  # Of a row, over the variance of the sum: close, but with weights that do not cancel wildly.
-)
+_MOST_INDEXES, _LEAST_VARIANCE = 12, 1e-4
+_PRECISION = 300  # Of a row, times the sum's variance: close, but with weights that do not cancel wildly.
 
 
 def _merged(smooths: list[Smooth], loading: np.ndarray, bins: np.ndarray) -> Terms:

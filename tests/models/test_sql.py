@@ -91,6 +91,8 @@ MODELS = {
     "small log boosting": dict(kind="log", n_trees=6, depth=2, binary=False, seed=2),
     "small boosting on text": dict(kind="identity", n_trees=8, depth=2, binner=TEXT_ONLY),
     "large boosting on text": dict(kind="identity", n_trees=200, binner=TEXT_ONLY),
+    "large smooth boosting": dict(kind="logit", n_trees=70, smooth=True),
+    "small smooth boosting": dict(kind="log", n_trees=3, depth=1, binary=False, smooth=True),
     "large logit boosting": dict(kind="logit", n_trees=70, arms=ARMS),
 }
 

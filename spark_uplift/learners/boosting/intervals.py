@@ -23,7 +23,7 @@ _DEPTH, _LEAF_ROWS, _LEAST_GAIN = 5, 40, 8
 # Chosen for their coverage on the tuning designs of benchmarks/yardstick.py.
 _UNDETECTED = 12.0  # In variances of the average effect.
 _SHARD_POWER = 0.6
-_OVERALL, _LOCAL = 1.2, 2.0  # Multiples of the noise: its mean over all rows, and over those like the row.
+_OVERALL, _LOCAL = 1.0, 1.6  # Multiples of the noise: its mean over all rows, and over those like the row.
 
 
 def _noise(
