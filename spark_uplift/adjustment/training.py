@@ -34,7 +34,7 @@ class Adjusted:
     partial_arms: np.ndarray  # By arm: whether it is compared on fewer rows than another treatment.
     inflation: np.ndarray  # See Adjustment.inflation.
     notes: list[str] = field(default_factory=list)
-    baselines: Baselines | None = None
+    baselines: Baselines | None = None  # Only for a thorough learner: others' may read adjust_cols.
     tried: Ensemble | None = None  # See untried_treatments.
     trends: Ensemble | None = None  # Set if that is.
     pilot: Pilot | None = None  # Its departures are in the rows' baselines.
@@ -135,7 +135,7 @@ def adjust(
         np.append(False, (compared != compared.any(axis=0)).any(axis=1)),
         stage.inflation,
         _notes(stage, _average_effects(source), adjusted),
-        stage.baselines,
+        stage.baselines if thorough else None,
         tried,
         trends(sample, tried, features.binner.features) if tried else None,
         pilot,

@@ -61,10 +61,12 @@ class Points(NamedTuple):
         return self.coordinates[:, rows].copy()
 
     def spread_out(self, count: int) -> np.ndarray:
-        """Coordinates of about `count` distinct points, drawn evenly by their weight."""
-        ends = np.cumsum(self.precisions**0.5)
-        drawn = np.searchsorted(ends, ends[-1] * (np.arange(1, count + 1) * 0.6180339887498949 % 1))
-        return self.coordinates[:, np.unique(drawn)]
+        """Coordinates of up to `count` distinct points, evenly along an oblique line, whatever their order."""
+        along = np.sqrt(np.arange(len(self.coordinates)) + np.pi) @ self.coordinates
+        _, first, which = np.unique(along.round(9), return_index=True, return_inverse=True)
+        ends = np.cumsum(np.bincount(which, self.precisions) ** 0.5)
+        drawn = np.searchsorted(ends, ends[-1] * (np.arange(count) + 0.5) / count)
+        return self.coordinates[:, first[np.unique(drawn)]]
 
 
 class Process(NamedTuple):

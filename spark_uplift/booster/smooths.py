@@ -41,7 +41,8 @@ def _coordinate(step: Step, feature: int, way: np.ndarray) -> np.ndarray:
     """An ordered feature's value or normal score, whichever its curve follows better. A category's own curve."""
     layout, curve = step.layout, step.model.curves.get(feature)
     if feature not in layout.positions:
-        return layout.standardised(feature, curve @ way)
+        table = layout.standardised(feature, curve @ way)
+        return table * np.sign(table[np.abs(table).argmax()])  # The same whichever arm is the control.
     positions = layout.positions[feature]
     if curve is None:
         return positions[1]

@@ -16,7 +16,7 @@ N_FOLDS = 4
 # on each other's held-out rows, and because the best of many subtrees is the one tested.
 _EVIDENCE_NEEDED = 2.0
 _DISTINCT_CUTS = 16
-_BARS = np.array([1.0, 1.7])  # Multiples of about the largest χ² that chance gives.
+_BY_FAR = 1.4
 _PARSIMONY = 0.5  # Take the smallest subtree within this many standard errors of the best.
 
 
@@ -99,27 +99,34 @@ def cross_validated(
     return ~(kept[:n_main, chosen] & found)
 
 
-def significant(estimand: Estimand, trees: Trees, grouped: np.ndarray, profile: BinProfile) -> np.ndarray:
-    """Whether each split is in the subtree that gains most over the best of as many chance splits: [node, bar].
+def significant(
+    estimand: Estimand, trees: Trees, grouped: np.ndarray, profile: BinProfile
+) -> list[np.ndarray]:
+    """Whether each split is in a subtree that beats the best of as many chance splits: narrowly, and by far.
 
-    The first bar is one that chance passes now and then, and the second one that it never does. `grouped` are the
-    sums of the rows that chose the splits.
+    `grouped` are the sums of the rows that chose the splits.
     """
-    inner = np.flatnonzero(~trees.is_leaf)
-    left, feature, (influence, supported) = (
-        trees.left[inner],
-        trees.nodes["feature"][inner],
-        estimand.influence(grouped),
-    )
+    inner, n_groups = np.flatnonzero(~trees.is_leaf), grouped.shape[1]
+    left, (influence, supported) = trees.left[inner], estimand.influence(grouped)
     differences = _contrasts(estimand, left, grouped.sum(axis=1)).difference * (
         supported[left] & supported[left + 1]
     )
     squares = ratio(differences**2, ((influence[left] - influence[left + 1]) ** 2).sum(axis=1))
     # Neighbouring cuts are nearly one test, and each level of a category can go to either side.
-    n_tests, gains = np.minimum(profile.n_bins - 1, _DISTINCT_CUTS).sum(), np.zeros(len(trees.nodes))
-    levels = np.where(profile.categorical, profile.n_bins - 3, 0)[feature]
-    gains[inner] = (squares.sum(axis=1) - squares.shape[1] - levels.clip(min=0)) / (2 * np.log(n_tests) + 2)
-    return _kept_splits(trees, gains, _BARS)
+    levels = np.where(profile.categorical, profile.n_bins - 3, 0).clip(min=0)[trees.nodes["feature"][inner]]
+    chance, n_effects = 2 * np.log(np.minimum(profile.n_bins - 1, _DISTINCT_CUTS).sum()) + 2, squares.shape[1]
+
+    def kept(statistics: np.ndarray, bar: float) -> np.ndarray:
+        gains = np.zeros(len(trees.nodes))
+        gains[inner] = statistics - levels
+        return _kept_splits(trees, gains, np.array([bar]))[:, 0]
+
+    # The second must hold however the treatments' errors go together, and with Student's tails.
+    surest = (n_groups - 1.5) * np.log1p(squares.max(axis=1) / (n_groups - 1))
+    return [
+        kept(squares.sum(axis=1) - n_effects, chance),
+        kept(surest, _BY_FAR * (chance + 2 * np.log(n_effects))),
+    ]
 
 
 def validated(estimand: Estimand, trees: Trees, sums: np.ndarray, held_out: np.ndarray) -> np.ndarray:

@@ -80,7 +80,7 @@ def _choose_splits(source: Source, settings: TreeSettings, estimand: Estimand, b
         collapse = cross_validated(
             estimand, grown, sums, grouped, settings.honest, settings.criterion == "causal"
         )
-        likely, certain = significant(estimand, grown.trees.part(0, 1), own, source.profile).T
+        likely, certain = significant(estimand, grown.trees.part(0, 1), own, source.profile)
         collapse = ~(~collapse & likely | certain)
     return grown.trees.part(0, 1).pruned(collapse)[0]
 

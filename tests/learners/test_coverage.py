@@ -28,7 +28,7 @@ def calibrated(errors):
 @pytest.mark.parametrize(
     ("design", "n", "runs", "options"),
     [
-        (partial(athey_imbens, 1), 20_000, 20, {}),
+        (partial(athey_imbens, 1), 20_000, 26, {}),
         (partial(athey_imbens, 2), 20_000, 14, UNPRUNED),
         (simulations.duplicates, 4000, 120, UNPRUNED | {"criterion": "ddp"}),
         (simulations.repeated_ids, 20_000, 14, UNPRUNED | {"id_col": "id"}),

@@ -5,6 +5,7 @@ from itertools import product
 
 import numpy as np
 import oracle
+import pandas as pd
 import pytest
 import support
 from oracle import effect, in_arm, mass
@@ -60,6 +61,7 @@ def held_out_terms(fitted, seen, honest):
 
 @pytest.mark.parametrize("honest", [True, False])
 def test_cost_complexity_pruning(monkeypatch, honest):
+    monkeypatch.setattr("spark_uplift.learners.tree.significant", lambda *_: (True, False))
     outcomes = set()
     for seed, added_noise in enumerate([0, 0, 0.3, 0.5, 0.7, 3]):
         frame = support.mixed(2400 if honest else 1200, seed)
@@ -138,3 +140,15 @@ def test_the_estimating_half_has_no_say_in_the_splits(criterion):
     one, other = (support.tree(rows, criterion=criterion, **OPTIONS).segments() for rows in (frame, flipped))
     assert len(one) > 1 and list(one.rule) == list(other.rule)
     np.testing.assert_allclose(one.uplift, -other.uplift, atol=1e-12)
+
+
+def test_one_clear_segment_gives_two_leaves_in_nearly_every_draw():
+    """The split is under seven standard errors deep, beside features that offer hundreds of chance ones."""
+    sizes = []
+    for seed in range(20):
+        random, n = np.random.default_rng(seed), 6000
+        frame = pd.DataFrame(random.normal(size=(n, 5))).add_prefix("x")
+        frame = frame.assign(xflag=random.integers(2, size=n), treatment=random.integers(3, size=n))
+        frame["outcome"] = 0.6 * frame.xflag * (frame.treatment == 2) + random.normal(size=n)
+        sizes.append(support.tree(frame, control=0, adjust=False).trees.is_leaf.sum())
+    assert sizes.count(2) >= 16 and max(sizes) <= 4
