@@ -68,9 +68,8 @@ class Model(ABC):
     @property
     def arrays(self) -> dict[str, Any]:
         """What is saved beside the header, by name."""
-        arrays = self._own_arrays()
-        for part in filter(None, (self.calibration, self.reference)):
-            arrays |= part.arrays()
+        arrays = self._own_arrays() | (self.calibration.arrays() if self.calibration else {})
+        arrays |= self.reference.arrays() if self.reference else {}
         return arrays | (ensemble_arrays("tried", self.tried) if self.tried else {})
 
     @classmethod

@@ -134,6 +134,7 @@ class _Choices:
 
 def _find_rule(table: Table, choices: _Choices, limits: Limits, reads: Reads, n_rows: int) -> Any:
     """What chooses the arms of `Options` so that these rows keep to the limits."""
+    find: Callable[[Any], Any]
     if len(limits.caps):
         from spark_uplift.policy.program import list_rows, solve  # scipy's solver is slow to import.
 

@@ -68,7 +68,7 @@ def _split_by_choice(nets: Any, prices: Any, groups: Any, split: Any, largest: f
                 )
                 arm = treatment + 1 if gain > best else arm
                 best, second = max(best, gain), max(second, min(best, gain))
-        exponent = np.float64((best - second) / largest).view(np.int64) >> 52
+        exponent: Any = np.float64((best - second) / largest).view(np.int64) >> 52
         cells[row] += arm * _OCTAVES + min(max(1023 - exponent, 0), _OCTAVES - 1)
 
 
@@ -122,11 +122,12 @@ class Solution:
     def sums(self, split: _Split, block: Block) -> dict[int, np.ndarray]:
         """By cell of one more split: its rows, and each treatment's gain, rows, and halves of its price."""
         *amounts, ties, groups = (block.extra[str(i)] for i in range(2 * self.n_arms))
-        options, labels = self._labelled(Options(*np.split(np.array(amounts), 2), ties, groups))
+        nets, prices = np.split(np.array(amounts), 2)
+        options, labels = self._labelled(Options(nets, prices, ties, groups))
         cells, pays = self._cells(options, labels, split, len(self.rounds)), options.nets > 0
-        found, high = np.bincount(cells) > 0, np.floor((prices := options.prices * pays) / _HALF)
+        found, high = np.bincount(cells) > 0, np.floor((prices := prices * pays) / _HALF)
         terms = np.vstack([np.ones(len(ties)), options.nets, pays, high, prices - high * _HALF])
-        sums = sums_by((np.cumsum(found) - 1)[cells], np.count_nonzero(found), terms)
+        sums = sums_by((np.cumsum(found) - 1)[cells], int(found.sum()), terms)
         return dict(zip(np.flatnonzero(found).tolist(), sums, strict=True))
 
     def choose(self, options: Options) -> np.ndarray:
@@ -171,9 +172,8 @@ class _Classes(NamedTuple):
         )
 
     def only(self, kept: np.ndarray) -> Self:
-        return type(self)(
-            *(values[kept] for values in self[:-1]), self.usage[:, np.repeat(kept, self.gains.shape[1])]
-        )
+        usage = self.usage[:, np.repeat(kept, self.gains.shape[1])]
+        return type(self)(self.cells[kept], self.groups[kept], self.sizes[kept], self.gains[kept], usage)
 
     @property
     def usual_gain(self) -> float:

@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from spark_uplift import InputError, allocate
+from spark_uplift import InputError, UpliftTree, allocate, evaluate
 from spark_uplift.cli.main import main
 
 SCORES = {"score_col": {"mail": "mail", "call": "call"}, "control": "none"}
@@ -77,3 +77,20 @@ def test_spark_chooses_the_same_audience(spark, customers, id_col):
     options |= {"max_rows": {"call": 90}, "holdout": 0.1} if id_col else {}
     found, expected = (allocate(table, COST, **options) for table in (spark.createDataFrame(rows), rows))
     assert sorted(map(tuple, found.collect())) == sorted(expected.itertuples(index=False, name=None))
+
+
+@pytest.mark.filterwarnings("ignore:Overlap is poor")
+def test_the_campaign_feeds_back_into_evaluate_and_fit(customers):
+    """The kinds differ far more than the treatments do, so comparing arms across kinds would be far off."""
+    audience = allocate(customers, COST, id_col="id", holdout=0.2, **SCORES)
+    effect = audience.mail * (audience.action == "mail") + audience.call * (audience.action == "call")
+    audience["outcome"] = np.random.default_rng(0).normal(20 * audience.kind + effect)
+    roles = {"treatment_col": "action", "propensity_col": "action_probability"}
+    result = evaluate(audience, cost=COST, **roles, **SCORES)
+    assert result.gain_interval[0] < 0.99 * 3000 * (2 + 5) < result.gain_interval[1] * 1.01
+    model = UpliftTree(feature_cols=["kind"], control="none", **roles).fit(audience)
+    scores = model.predict(pd.DataFrame({"kind": [0, 1, 2]}))
+    assert scores.best_arm.tolist() == ["none", "mail", "call"] and "Confounding" not in str(model.notes)
+    np.testing.assert_allclose(scores.uplift[1:], [3, 7], atol=0.3)
+    with pytest.raises(InputError, match="lack its column 'planned_action'"):
+        evaluate(audience.drop(columns="planned_action"), **roles, **SCORES)

@@ -45,7 +45,8 @@ def _by_net_gain(scored: Table, model: Model, prices: dict[str, Any]) -> Table:
         for name in scored.names
     }
     renamed = scored.select({new: old for old, new in names.items()})
-    advised = allocate(renamed, **{"cost": 0.0} | prices, score_col=f"{model.prefix}uplift")
+    prices = {"cost": 0.0, **prices}
+    advised = allocate(renamed, **prices, score_col=f"{model.prefix}uplift")
     return advised.select(names | {best: "action", gain: "net_gain"})
 
 
