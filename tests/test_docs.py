@@ -100,3 +100,10 @@ def test_the_architecture_names_every_package_and_only_files_that_exist():
     assert {path.parent.name for path in package.glob("*/__init__.py")} <= set(named)
     paths = [name for name in named if "/" in name]
     assert [name for name in paths if not (package / name).exists() and not (ROOT / name).exists()] == []
+
+
+@pytest.mark.parametrize("page", ["rules", "comparing", "experiments"])
+def test_a_self_contained_page_s_examples_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    exec(examples(f"docs/{page}.md"), names := {})
+    assert len(names) > 3

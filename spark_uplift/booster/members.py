@@ -1,6 +1,7 @@
 """Several models that are fitted in step, each without one fold, so that every stage can be checked."""
 
 from collections.abc import Callable, Sequence
+from functools import reduce
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -118,7 +119,7 @@ class Booster(NamedTuple):
 
 def _total(fits: list[Fit], weights: list[float]) -> Fit:
     def added(*values: np.ndarray) -> np.ndarray:
-        return sum(weight * own for weight, own in zip(weights, values, strict=True))
+        return reduce(np.add, map(np.multiply, weights, values))
 
     return Fit(
         [Terms.total(models, weights) for models in zip(*(fit.models for fit in fits), strict=True)],

@@ -26,7 +26,7 @@ def _merged(smooths: list[Smooth], loading: np.ndarray, bins: np.ndarray) -> Ter
     scales = np.repeat(np.sqrt(sizes / sizes.sum()), widths)
     variances, axes = np.linalg.eigh(np.cov(coordinates * scales[:, None]))
     n_indexes = min(
-        np.count_nonzero(variances > _LEAST_VARIANCE * variances[-1]), _MOST_INDEXES, 2 * max(widths) - 1
+        int(np.sum(variances > _LEAST_VARIANCE * variances[-1])), _MOST_INDEXES, 2 * max(widths) - 1
     )
     points = Points(coordinates, np.full(len(targets), _PRECISION / sizes.sum() ** 2), targets)
     anchors = points.spread_out(max(len(smooth.centres) for smooth in smooths) * 3 // 2)

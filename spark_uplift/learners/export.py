@@ -21,14 +21,16 @@ _MOST_TOLERANCE, _TOLERANCE_ROWS = 5e-4, 300
 
 
 @one_blas_thread()
-def exported(parts: Mapping[str, Terms], adjusted: Adjusted) -> tuple[list[Ensemble], tuple[SmoothTerm, ...]]:
+def exported(
+    parts: Mapping[str, Terms], adjusted: Adjusted
+) -> tuple[dict[str, Ensemble], tuple[SmoothTerm, ...]]:
     """Each part's trees, and the smooths of them all."""
-    features, ensembles, smooths = adjusted.intake.binner.features, [], []
+    features, ensembles, smooths = adjusted.intake.binner.features, {}, []
     counts = np.stack([np.bincount(column, minlength=N_BINS) for column in adjusted.typical])
     tolerance = min(_MOST_TOLERANCE, _TOLERANCE_ROWS / adjusted.source.census.n_rows)
     for part, terms in parts.items():
         terms = with_smooths_merged(terms, adjusted.typical)
-        ensembles.append(terms.ensemble(features, counts, tolerance))
+        ensembles[part] = terms.ensemble(features, counts, tolerance)
         smooths += [
             SmoothTerm(
                 part,
@@ -46,7 +48,8 @@ def with_pilot(model: AnyModel, adjusted: Adjusted) -> AnyModel:
     if not adjusted.pilot or not model.calibration:
         return model
     effects = Terms.mean(adjusted.pilot.models).times(over_control(np.eye(len(adjusted.shares))))
-    (additions,), smooths = exported({"additions": effects}, adjusted)
+    trees, smooths = exported({"additions": effects}, adjusted)
     return replace(
-        model, calibration=model.calibration.plus(additions, smooths).widened(adjusted.pilot.variances)
+        model,
+        calibration=model.calibration.plus(trees["additions"], smooths).widened(adjusted.pilot.variances),
     )

@@ -46,7 +46,8 @@ class Calibration:
         lines = zip(self.offsets.tolist(), self.slopes.tolist(), effects, strict=True)
         effects = [raw if (a, b) == (0, 1) else a + b * raw for a, b, raw in lines]
         if self.additions:
-            effects = list(map(np.add, effects, part_sums("additions", self.additions, self.smooths)))
+            added = part_sums("additions", self.additions, self.smooths)
+            effects = [own + more for own, more in zip(effects, added, strict=True)]
         if tried and self.trends and self.averages is not None:
             parts = zip(effects, tried, self.averages.tolist(), sums(self.trends), strict=True)
             effects = [flag * own + (1 - flag) * (average + trend) for own, flag, average, trend in parts]

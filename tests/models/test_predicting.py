@@ -105,9 +105,12 @@ def test_an_interval_must_be_a_level(kind, level):
         fitted("tree").segments(level)
 
 
-def test_boosting_refuses_to_give_intervals():
-    with pytest.raises(InputError, match="no intervals"):
-        predict(FRAME.head(1), "boosting", interval=0.9)
+def test_boosting_s_intervals_widen_with_their_level():
+    half, most = (predict(FRAME, "boosting", interval=level) for level in (0.5, 0.95))
+    assert (half.uplift_lower < half.uplift).all()
+    np.testing.assert_allclose(
+        most.uplift_upper - most.uplift, 2.9058 * (half.uplift - half.uplift_lower), 1e-4
+    )
 
 
 @every_kind

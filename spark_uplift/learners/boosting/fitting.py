@@ -40,15 +40,16 @@ def fit_boosting(adjusted: Adjusted, settings: BoostingSettings, estimand: Estim
     baseline = (
         Terms.mean(adjusted.baselines.models) if adjusted.baselines else Terms(np.array([problem.level]))
     )
-    scales = {"absolute": "absolute", "relative": "relative", "apart": T_LEARNER.scale}
-    ensembles, smooths = exported(
-        {"baseline": baseline} | {part: on_scale(scale) for part, scale in scales.items()}, adjusted
-    )
+    parts = {"baseline": baseline, "absolute": on_scale("absolute"), "relative": on_scale("relative")}
+    trees, smooths = exported(parts | {"apart": on_scale(T_LEARNER.scale)}, adjusted)
     model = BoostingModel(
         adjusted.intake.binner,
         describe_training(settings, adjusted),
         problem.link,
-        *ensembles,
+        trees["baseline"],
+        trees["absolute"],
+        trees["relative"],
+        trees["apart"],
         t_learner_share=weights.get(T_LEARNER, 0.0),
         smooths=smooths,
         variances=effect_variances(shards, weights, problem, adjusted),

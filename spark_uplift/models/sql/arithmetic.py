@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
-from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -20,7 +19,7 @@ from spark_uplift.models.formula import (
     ordered,
     total,
 )
-from spark_uplift.models.smooths import radial
+from spark_uplift.models.smooths import SmoothTerm, radial
 from spark_uplift.models.sql.dialects import Dialect
 from spark_uplift.models.sql.smooths import radial_sql
 
@@ -70,7 +69,10 @@ def scoring_stages(dialect: Dialect, formula: Formula, sums: dict[Term, str]) ->
     # For each column: the first stage that can have it, its expression there, and what that reads.
     made: dict[str, tuple[int, str, set[str]]] = {name: (0, name, set()) for name in sums.values()}
     for term in terms:
-        values = [dialect.number(value) if isinstance(value, Real) else value for value in term.given(texts)]
+        values: list[Any] = [
+            value if isinstance(value, str | SmoothTerm) else dialect.number(value)
+            for value in term.given(texts)
+        ]
         text, read = spellings[term.function](*values), set().union(*map(reads.__getitem__, term.inputs))
         if uses[term] > 1 and text not in made:
             name = f"_uplift_term{len(made)}"
