@@ -79,7 +79,9 @@ def _uncalibrated(kind, binner, arms, n_trees, depth, seed, binary):
     random, features, n_arms = np.random.default_rng(seed), binner.features, len(arms)
     settings = {"outcome_col": "outcome", "interval": 0.9 if kind == "tree" else None}
     settings |= dict.fromkeys(["feature_cols", "categorical_cols", "treatment_col", "id_col"])
-    training = Training(settings, tuple(arms), binary, (1,) * n_arms, (0.0,) * n_arms, ())
+    training = Training(
+        settings, tuple(arms), binary, (1,) * n_arms, (0.0,) * n_arms, (), (0.0,) * len(features)
+    )
     if kind == "tree":
         trees = drawn_trees(random, features, 1, depth)
         n_nodes = len(trees.nodes)
