@@ -164,14 +164,15 @@ def compare(
         judge = partial(evaluate, scored, value=value, cost=cost, fold_col=dealt.name, **roles)
         results = {name: judge(score_col=score, interval=level) for name, score in scores.items()}
         rows = {name: _own(result, metric) for name, result in results.items()}
-        best, *others = sorted(rows, key=lambda name: -rows[name][0])
+        # Rounded, so that among equals the first wins in either engine.
+        best, *others = sorted(rows, key=lambda name: -float(f"{rows[name][0]:.9g}"))
         doubt = next((result.doubt for result in results.values() if result.doubt), None)
         # The best was picked after the fact, so any pair might have been the one in a row.
         strict = min(1 - (1 - level) / max(len(rows) * len(others) / 2, 1), 0.9999)
         found = [(*rows[best], 0.0, 0.0, 0.0, "best")]
         for name in others:
             paired: Any = judge(score_col=scores[name], compare_col=scores[best], interval=strict).comparison
-            difference, lower, upper = paired.loc[metric, ["difference", "lower", "upper"]]
+            difference, lower, upper = paired.loc[metric, ["difference", "lower", "upper"]] + 0.0
             found.append(
                 (*rows[name], difference, lower, upper, "worse" if upper < 0 and not doubt else "unclear")
             )

@@ -63,6 +63,11 @@ def test_with_prices_it_ranks_rules_and_models_by_profit():
     assert close.difference_upper - close.difference_lower < (close.upper - close.lower) / 2
 
 
+def test_among_equals_the_first_is_best():
+    table = su.compare({"first": tree(), "second": tree()}, trial(600), folds=2, cost=0.1).table
+    assert table.finding.to_dict() == {"first": "best", "second": "unclear"}
+
+
 @pytest.mark.parametrize(
     ("call", "message"),
     [
