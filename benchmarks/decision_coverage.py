@@ -65,8 +65,8 @@ def drawn(seed, shape, n_rows=4000, size=0.25, designs=("plain", "ids", "known",
 
 
 def report(records, by):
-    table = pd.DataFrame(records).astype({by: str})
-    print(table.groupby(by, sort=False).mean(numeric_only=True).round(3).to_string(), "\n", flush=True)
+    groups = pd.DataFrame(records).groupby(by, sort=False)
+    print(groups.mean(numeric_only=True).round(3).assign(runs=groups.size()).to_string(), "\n", flush=True)
 
 
 def within(value, lower, upper):
@@ -122,16 +122,18 @@ def groups(seeds):
 
 
 def compare(seeds):
-    """A forest against a tree, by profit. The truth is what their out-of-fold actions earn on these rows."""
+    """A tree against a stump, by profit. The truth is what their out-of-fold actions earn on these rows."""
     records = []
     for seed in seeds:
         for shape in ("none", "slope"):
             frame, roles, _, _ = drawn([seed, 11], shape, 3000, designs=("plain", "ids", "known"))
+            if "id" in frame and frame.groupby("treatment").id.nunique().min() < 15:
+                continue  # Too few for a tree in every fold.
             # Uncalibrated, so that they act on noise and differ even where there is no effect.
             shared = {"feature_cols": FEATURES[:3], "adjust": False, "max_depth": 2, **roles}
             estimators = {
                 "tree": su.UpliftTree(prune=False, **shared),
-                "forest": su.UpliftForest(num_trees=8, **shared),
+                "stump": su.UpliftTree(prune=False, **shared | {"max_depth": 1}),
             }
             truth = {}
             for name, estimator in estimators.items():
