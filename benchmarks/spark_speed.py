@@ -24,6 +24,7 @@ import harness
 import numpy as np
 import peers
 import psutil
+import pyarrow as pa
 import pyarrow.parquet as pq
 import shapes
 from harness import session, timed
@@ -39,6 +40,11 @@ Table = partial(harness.Table, page="spark-speed.md")
 PLAIN = {"max_depth": peers.DEPTH, "min_samples_leaf": peers.LEAF, "honest": False, "adjust": False}
 PLAIN |= {"id_col": "id", "control": 0, "execution": "cluster"}
 FOREST_PEERS = {"LightGBM": peers.lightgbm_forest, "UTBoost": peers.utboost_forest}
+AWKWARD = {
+    "wide": "250,000 rows of 500 doubles",
+    "wide_amounts": "250,000 rows of 500 amounts",
+    "scattered": "1,000,000 sparse rows in 2,000 partitions",
+}
 WARM_ROWS, TEST_ROWS, SCATTERED_ROWS, SCATTERED_FILES = 1_000_000, 200_000, 1_000_000, 2000
 
 
@@ -148,27 +154,41 @@ def forest():
     table.publish()
 
 
-def scattered():
-    path = arguments.data / f"scattered_{SCATTERED_ROWS}"
+def rewritten(name, shape, n_rows, n_files, change=lambda rows: rows, **options):
+    """The path of a shape's rows in so many files."""
+    path = arguments.data / f"{name}_{n_rows}"
     if not (path / "_SUCCESS").exists():
-        path.mkdir(exist_ok=True)
-        rows = pq.read_table(shapes.stored(arguments.data, "sparse", SCATTERED_ROWS))
-        size = SCATTERED_ROWS // SCATTERED_FILES
-        for part in range(SCATTERED_FILES):
-            pq.write_table(rows.slice(part * size, size), path / f"part-{part:05}.parquet")
+        path.mkdir(parents=True, exist_ok=True)
+        rows, size = pq.read_table(shapes.stored(arguments.data, shape, n_rows)), n_rows // n_files
+        for part in range(n_files):
+            pq.write_table(change(rows.slice(part * size, size)), path / f"part-{part:05}.parquet", **options)
         (path / "_SUCCESS").touch()
-    return path
+    return str(path)
+
+
+def with_all_digits(rows):
+    random = np.random.default_rng(rows["id"][0].as_py())
+    columns = {name: rows[name].to_numpy() for name in rows.column_names}
+    return pa.table({k: v + random.random(len(v)) / 100 if k[0] == "x" else v for k, v in columns.items()})
 
 
 def awkward_fits():
     """Seconds and jobs, by table."""
+    n_wide, fits = shapes.SHAPES["wide"].n_rows, {}
     warm_up("sparse")
-    wide, many = read("wide"), spark.read.parquet(str(scattered()))
-    fits = {"250,000 rows, 500 features, 22 a node": measured(plain_forest(wide, max_features=22), wide)}
-    spark.conf.set("spark.sql.files.openCostInBytes", "128m")  # One partition for each file.
-    fits["1,000,000 rows in 2,000 partitions"] = measured(plain_forest(many), many)
-    spark.conf.unset("spark.sql.files.openCostInBytes")
-    return {name: (fit.seconds, fit.n_jobs) for name, fit in fits.items()}
+    for name in arguments.awkward:
+        if name == "scattered":
+            df = spark.read.parquet(rewritten(name, "sparse", SCATTERED_ROWS, SCATTERED_FILES))
+            spark.conf.set("spark.sql.files.openCostInBytes", "128m")  # One partition for each file.
+            fits[name] = measured(plain_forest(df), df)
+            spark.conf.unset("spark.sql.files.openCostInBytes")
+        else:
+            path = name == "wide" and rewritten(
+                "doubles", "wide", n_wide, 4, with_all_digits, use_dictionary=False
+            )
+            df = spark.read.parquet(path) if path else read("wide")
+            fits[name] = measured(plain_forest(df, max_features=22), df)
+    return {AWKWARD[name]: (fit.seconds, fit.n_jobs) for name, fit in fits.items()}
 
 
 def awkward():
@@ -176,6 +196,7 @@ def awkward():
     if checkout := arguments.earlier:
         with tempfile.NamedTemporaryFile("r") as found:
             options = ["--data", arguments.data, "--memory", arguments.memory, "--awkward-to", found.name]
+            options += ["--awkward", *arguments.awkward]
             environment = os.environ | {"PYTHONPATH": str(checkout)}
             subprocess.run([sys.executable, SCRIPT, *options], cwd=checkout, env=environment, check=True)
             theirs = json.load(found)
@@ -241,6 +262,7 @@ if __name__ == "__main__":
     option("--scored-rows", type=int, default=2_000_000, help="for allocate")
     option("--peers", nargs="*", default=list(FOREST_PEERS), choices=list(FOREST_PEERS), help="for forest")
     option("--scaled", nargs="+", default=["forest"], choices=["tree", "forest"], help="what scale fits")
+    option("--awkward", nargs="+", default=list(AWKWARD), choices=list(AWKWARD), help="its tables")
     option("--earlier", type=full, help="a checkout of version 0.1, which awkward also times")
     option("--memory", default="8g", help="the JVM's heap, in which Spark ML must keep its cache")
     option("--data", type=full, default="data", help="where generated tables are kept")

@@ -43,7 +43,9 @@ def conf(spark, key, value):
         spark.conf.unset(key)
 
 
-def test_training_and_evaluation_give_the_same_results(df, scratch, on_the_cluster):
+def test_training_and_evaluation_give_the_same_results(df, scratch, on_the_cluster, monkeypatch):
+    monkeypatch.setattr("spark_uplift.experiment.sample._FEWEST_ROWS", 1000)  # So the source is read again.
+    monkeypatch.setattr("spark_uplift.experiment.sample._ROWS", 1000)
     on_driver = UpliftTree(execution="driver", **TREE).fit(df)
     assert to_bytes(UpliftTree(execution="cluster", **TREE).fit(df).local) == to_bytes(on_driver.local)
     scored = on_driver.transform(df)

@@ -1,6 +1,7 @@
 """A table in Spark. Totals, samples and filters stay in the JVM; all else is Python on the executors."""
 
 import copy
+import os
 import uuid
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -24,6 +25,7 @@ from spark_uplift.tables.progress import Progress
 from spark_uplift.tables.rules import quoted
 from spark_uplift.tables.snapshot import LocalSnapshot, Recipe, Snapshot
 from spark_uplift.tables.spark import udfs
+from spark_uplift.tables.spark.cache import SCRATCH_VARIABLE
 from spark_uplift.tables.spark.cluster import ClusterSnapshot, Cores
 from spark_uplift.tables.spark.messages import Batches, collected, plain_errors, reduced
 from spark_uplift.tables.spark.sql import Compiler, kind_of
@@ -226,7 +228,7 @@ class SparkTable(Table):
     def for_rereading(self, reads: Reads, n_rows: int, progress: Progress) -> Self:
         """Caching costs a small table little, and its source may be slow. A wide table's always is."""
         most_values = self._cores.n * (_KEPT_WIDE_VALUES if len(reads) > _WIDE else _KEPT_VALUES)
-        if not self._cores.known or n_rows * len(reads) > most_values:
+        if not self._cores.known or os.environ.get(SCRATCH_VARIABLE) or n_rows * len(reads) > most_values:
             return self
         wire, sent = self._sent(reads)
         # The last column makes the plan differ from any other's, so that no cache entry is shared.
