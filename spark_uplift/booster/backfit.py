@@ -6,7 +6,6 @@ import numpy as np
 
 from spark_uplift.booster.curves import Curves, add_curves
 from spark_uplift.booster.losses import directions
-from spark_uplift.booster.smoother import fit_curve
 from spark_uplift.booster.stages import Step
 from spark_uplift.booster.terms import Terms
 from spark_uplift.numerics.jit import kernel
@@ -31,7 +30,7 @@ def fit_curves(step: Step, tolerance: float = 0.0) -> Terms:
     The share of features that have a curve is learned along the way, and is the prior of the next sweep.
     """
     rows, loss, layout, _, scores = step
-    features, bases, ways, n_groups = layout.features, layout.bases, directions(loss), len(loss.shares)
+    features, ways, n_groups = layout.features, directions(loss), len(loss.shares)
     fitted = [np.zeros((len(ways), feature.n_bins)) for feature in features]
     level = np.zeros((len(ways), 1))  # Curves have mean zero, under weights that change with every sweep.
     probability = np.ones((len(features), len(ways)))
@@ -60,7 +59,7 @@ def fit_curves(step: Step, tolerance: float = 0.0) -> Terms:
                 gradient = residual @ ways[k] / variance + precision * old
                 # That other features have curves says little about one that only a few ids can show.
                 prior = min(inclusion, _CLUSTERED_INCLUSION) if layout.clustered[index] else inclusion
-                curve, probability[index, k] = fit_curve(feature, bases[index], gradient, precision, prior)
+                curve, probability[index, k] = layout.curve(index, gradient, precision, prior)
                 change = (curve * (probability[index, k] > _NEGLIGIBLE) - old).clip(-reach, reach)
                 lift = np.clip(gradient.sum() / max(precision.sum(), 1e-300), -reach, reach)
                 moved += precision @ (change + lift) ** 2

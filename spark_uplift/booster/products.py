@@ -13,7 +13,6 @@ from spark_uplift.bins.blocks import Block
 from spark_uplift.bins.features import Feature
 from spark_uplift.booster.curves import Curves, lookup_tree
 from spark_uplift.booster.losses import Loss, chance_gain, directions, own_scores
-from spark_uplift.booster.smoother import fit_curve
 from spark_uplift.booster.stages import Layout, Step
 from spark_uplift.booster.terms import Terms
 from spark_uplift.numerics.statistics import ratio
@@ -87,9 +86,7 @@ class _Fitter:
             precision, gradient = (
                 sums.T / noise / self.layout.profile.inflation[[index, factor.feature]].min()
             )
-            curve, probability = fit_curve(
-                feature, self.layout.bases[index], gradient, precision, self.inclusion
-            )
+            curve, probability = self.layout.curve(index, gradient, precision, self.inclusion)
             if probability > 0.5 and gradient @ curve > most:
                 best, most = _Factor(index, curve), gradient @ curve
         return best

@@ -136,7 +136,9 @@ def _contrasts(gradient: np.ndarray, inside: np.ndarray, total: float) -> tuple[
     left = 1 / (1 + 4 * _SIZES[:, None] * balance)  # The share that shrinking takes off.
     logs = (1 - left) * (gradient * differences / 2) + _SIZE_PRIOR[:, None]
     weights = np.exp(logs - (top := logs.max())) * np.sqrt(left) * priors  # Even cuts are the likelier.
-    return top + np.log(weights.sum() / priors.sum()), (weights * (1 - left)).sum(axis=0) * differences / weights.sum()
+    return top + np.log(weights.sum() / priors.sum()), (weights * (1 - left)).sum(
+        axis=0
+    ) * differences / weights.sum()
 
 
 def _one_step(gradient: np.ndarray, precision: np.ndarray) -> Shape:

@@ -10,16 +10,25 @@ from spark_uplift.bins.cuts import BinProfile
 from spark_uplift.bins.features import Feature
 from spark_uplift.bins.layout import MISSING_BIN, N_BINS
 from spark_uplift.booster.losses import Loss, chance_gain, own_scores
-from spark_uplift.booster.smoother import bases_of, positions_of
+from spark_uplift.booster.smoother import bases_of, fit_curve, positions_of
 from spark_uplift.booster.terms import Terms
 from spark_uplift.numerics.statistics import ratio
 
 _CLUSTERED = 5
+_END_ROWS = 10
 
 
 def bin_counts(rows: Block) -> np.ndarray:
     """The rows in each [feature, bin]."""
     return np.stack([np.bincount(column, minlength=N_BINS) for column in rows.bins])
+
+
+def _pools(feature: Feature, counts: np.ndarray) -> np.ndarray:
+    bins, below = np.arange(feature.n_bins), np.cumsum(counts[MISSING_BIN + 1 : feature.n_bins])
+    if feature.categorical or below[-1] < 2 * _END_ROWS:
+        return bins
+    first, last = np.searchsorted(below, [_END_ROWS, below[-1] - _END_ROWS + 1]) + 1
+    return np.where(bins == MISSING_BIN, bins, bins.clip(first, last))
 
 
 class Layout(NamedTuple):
@@ -31,11 +40,23 @@ class Layout(NamedTuple):
     bases: list[Any]
     n_workers: int
     positions: dict[int, np.ndarray]  # By ordered feature: [(value, normal score), bin]
+    pools: list[np.ndarray]  # By feature: the bin that each bin is fitted with.
 
     @property
     def clustered(self) -> np.ndarray:
         """Whether each feature belongs to the ids more than to their rows."""
         return self.profile.inflation > _CLUSTERED
+
+    def curve(
+        self, feature: int, gradient: np.ndarray, precision: np.ndarray, inclusion: float
+    ) -> tuple[np.ndarray, float]:
+        """`fit_curve`, flat over each end's last few rows: one of them could pass for a huge effect."""
+        pool = self.pools[feature]
+        gradient, precision = (np.bincount(pool, values, len(pool)) for values in (gradient, precision))
+        curve, probability = fit_curve(
+            self.features[feature], self.bases[feature], gradient, precision, inclusion
+        )
+        return curve[pool], probability
 
     def shares(self, feature: int) -> np.ndarray:
         counts = self.counts[feature, : self.features[feature].n_bins]
@@ -57,7 +78,15 @@ class Layout(NamedTuple):
             for index, feature in enumerate(features)
             if not feature.categorical and np.count_nonzero(counts[index, MISSING_BIN + 1 :]) > 1
         }
-        return cls(features, profile, counts, list(map(bases_of, features, weights)), n_workers, positions)
+        return cls(
+            features,
+            profile,
+            counts,
+            list(map(bases_of, features, weights)),
+            n_workers,
+            positions,
+            list(map(_pools, features, counts)),
+        )
 
 
 class Step(NamedTuple):

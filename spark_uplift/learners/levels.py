@@ -30,6 +30,7 @@ from spark_uplift.tables.arrow.xxhash import fold
 
 _PAGE_LEVELS = N_BINS - OTHER_BIN - 1
 _MOST_PAGES = 64  # For each column. Scoring looks a value up in each.
+_CONTRAST, _LEAST_NOISE = np.array([-1.0, 1.0]), 1e-6
 _NATS = 3.0  # The evidence at which effects by level become as likely as none.
 
 
@@ -75,34 +76,39 @@ def _residuals(model: Model, centre: float, shares: np.ndarray, rows: Block) -> 
     return rows.residuals(centre) - own_scores(rows, effects - (effects * shares).sum(axis=1, keepdims=True))
 
 
-def _contrasts(sums: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """From `sums[..., arm, term]`: each treatment's mean less the control's, about their average over the
-    levels, and its information."""
-    weights, means = sums[..., 0], ratio(sums[..., 1], sums[..., 0])
-    information = ratio(weights[..., 1:] * weights[..., :1], weights[..., 1:] + weights[..., :1])
-    effects = means[..., 1:] - means[..., :1]
-    return effects - ratio((information * effects).sum(axis=0), information.sum(axis=0)), information
+def _deviations(sums: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """From `sums[level, ..., term]`: the means about their average over the levels, and their weights."""
+    weights, totals = sums[..., 0], sums[..., 1]
+    return ratio(totals - weights * ratio(totals.sum(axis=0), weights.sum(axis=0)), weights), weights
 
 
 def shrunk_effects(sums: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Posterior means and variances [level, treatment], from `sums[level, half, arm, term]`.
+    """Each level's posterior mean and variance of one effect, from `sums[level, half, (control, treated), term]`.
 
-    What the two halves of the units agree on is the levels' true spread, and the rest is noise. That holds
-    however unequal the levels' noise is, and with many rows to an id.
+    What the two halves of the units agree on is the arms' true covariance over the levels, and the rest is noise.
+    That holds however unequal the levels' noise is, and with many rows to an id.
     """
-    (first, second), (one, other) = (np.moveaxis(values, 1, 0) for values in _contrasts(sums))
+    (first, second), (one, other) = (np.moveaxis(values, 1, 0) for values in _deviations(sums))
     paired = ratio(one * other, one + other)
     noise = ratio((paired * (first - second) ** 2).sum(axis=0), np.count_nonzero(paired, axis=0))
-    spread = noise / np.maximum(paired.max(axis=0), 1e-300) / 8
-    for _ in range(3):  # A level counts for its information, up to where its own effect is the noise.
-        weights = ratio(one, noise + spread * one) * ratio(other, noise + spread * other)
-        products = weights * first * second
-        spread = ratio(products.sum(axis=0), weights.sum(axis=0)).clip(min=0)
-    evidence = ratio(products.sum(axis=0).clip(min=0) ** 2, (products**2).sum(axis=0)) / 2
-    effects, information = _contrasts(sums.sum(axis=1))
-    kept = ratio(spread * information, noise + spread * information, 1.0 * (information > 0))
+    noise = noise + _LEAST_NOISE * np.mean(first**2) + 1e-150
+    gaps, spread = np.diff(first)[:, 0] * np.diff(second)[:, 0], 0.0
+    precisions = [ratio(own.prod(axis=1), own[:, ::-1] @ noise) for own in (one, other)]  # Of the effect.
+    for _ in range(3):  # A level counts for its precision, up to where its own effect is the noise.
+        weights = np.prod([own / (1 + spread * own) for own in precisions], axis=0)
+        spread = max(float(ratio(weights @ gaps, weights.sum())), 0.0)
+    evidence = ratio(spread * weights.sum(), np.linalg.norm(weights * gaps)) ** 2 / 2
     chance = 1 / (1 + np.exp(_NATS - evidence))
-    return kept * effects * chance * (evidence > _NATS - 1), chance * spread * (1 - kept)
+
+    products = ratio((weights * first.T) @ second, weights.sum())
+    values, vectors = np.linalg.eigh((products + products.T) / 2)
+    prior, (means, sizes) = vectors * values.clip(min=0) @ vectors.T, _deviations(sums.sum(axis=1))
+    posterior = np.linalg.solve(
+        np.eye(2) + prior * (sizes / noise)[:, None], np.broadcast_to(prior, (len(sums), 2, 2))
+    )
+    by_arm = posterior @ _CONTRAST
+    effects = (by_arm * means * sizes / noise).sum(axis=1)
+    return effects * chance * (evidence > _NATS - 1), chance * (by_arm @ _CONTRAST).clip(min=0)
 
 
 def _with_pages(model: AnyModel, feature: Feature, tail: _Tail, effects: np.ndarray) -> AnyModel:
@@ -138,7 +144,8 @@ def with_level_effects(model: AnyModel, adjusted: Adjusted, sample: Sample) -> A
         )
         summarise = partial(_level_sums, f"level{position}", tail, residuals, shape)
         sums = adjusted.source.snapshot.reduce(summarise, operator.add, "estimating the rarer levels")
-        effects, variances = shrunk_effects(sums.reshape(-1, 2, n_arms, 2))
+        pairs = (sums.reshape(-1, 2, n_arms, 2)[:, :, [0, arm]] for arm in range(1, n_arms))
+        effects, variances = np.stack([shrunk_effects(pair) for pair in pairs], axis=-1)
         model = _with_pages(model, feature, tail, effects) if effects.any() else model
         assert model.calibration
         model = replace(model, calibration=model.calibration.widened(tail.shares @ variances))

@@ -27,5 +27,6 @@ def radial_sql(dialect: Dialect, smooth: SmoothTerm, *indexes: str) -> str:
         return f"transform(array(array({', '.join(indexes)})), point -> {added})[0]"
     if dialect.name == "postgres":
         names = [f"_uplift_unit{k}" for k in range(width)]
-        return f"(SELECT sum({_bump(indexes, *names)}) FROM (VALUES ({'), ('.join(rows)})) AS units ({', '.join(names)}))"
+        source = f"(VALUES ({'), ('.join(rows)})) AS units ({', '.join(names)})"
+        return f"(SELECT sum({_bump(indexes, *names)}) FROM {source})"
     return _total([_bump(indexes, *unit) for unit in units])
