@@ -62,7 +62,7 @@ def _cuts_between(low: np.ndarray, high: np.ndarray) -> np.ndarray:
         below = np.where(
             np.isfinite(high), high - np.maximum(1.0, np.abs(high)), 0.0
         )  # At worst, minus infinity.
-    return np.where(np.isinf(low), below, cuts)
+    return np.where(np.isinf(low), below, cuts) + 0.0
 
 
 def _learn_cuts(values: pa.Array, copies: np.ndarray, categorical: bool, max_bins: int) -> tuple[Any, ...]:

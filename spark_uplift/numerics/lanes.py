@@ -54,10 +54,10 @@ for _name, _instruction in {
     _define(getattr(operator, _name), _instruction)
 
 
-def _address(context: Any, builder: Any, kinds: Any, array: Any, at: Any, of: Any, step: int = 1) -> Any:
-    """Of a value of the type `of`, `at * step` elements into a contiguous array. `kinds` are those two's types."""
-    data = context.make_array(kinds[0])(context, builder, array).data
-    at = context.cast(builder, at, kinds[1], types.intp)
+def _address(context: Any, builder: Any, kinds: Any, values: Any, of: Any, step: int = 1) -> Any:
+    """Of a value of the type `of`. `values` begin with a contiguous array and a position in it, in steps."""
+    data = context.make_array(kinds[0])(context, builder, values[0]).data
+    at = context.cast(builder, values[1], kinds[1], types.intp)
     return builder.bitcast(builder.gep(data, [builder.mul(at, at.type(step))]), of.as_pointer())
 
 
@@ -69,7 +69,7 @@ def zeros(typing_context: Any) -> Any:
 @intrinsic
 def load(typing_context: Any, array: Any, at: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.load(_address(context, builder, signature.args, *arguments[:2], _VECTOR), align=1)
+        return builder.load(_address(context, builder, signature.args, arguments, _VECTOR), align=1)
 
     return _BYTES(array, at), generate
 
@@ -77,9 +77,7 @@ def load(typing_context: Any, array: Any, at: Any) -> Any:
 @intrinsic
 def store(typing_context: Any, array: Any, at: Any, lanes: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        builder.store(
-            arguments[2], _address(context, builder, signature.args, *arguments[:2], _VECTOR), align=1
-        )
+        builder.store(arguments[2], _address(context, builder, signature.args, arguments, _VECTOR), align=1)
 
     return types.void(array, at, lanes), generate
 
@@ -104,7 +102,7 @@ def look_up(typing_context: Any, array: Any, at: Any, index: Any) -> Any:
     """`array[at + index % TABLE]` in each lane."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        address = _address(context, builder, signature.args, *arguments[:2], ir.VectorType(_BYTE, TABLE))
+        address = _address(context, builder, signature.args, arguments, ir.VectorType(_BYTE, TABLE))
         table, index = builder.load(address, align=1), builder.and_(arguments[2], _VECTOR(TABLE - 1))
         width = 2 * TABLE if "+avx2" in context.codegen().magic_tuple()[2] else TABLE
         parts = [
@@ -113,7 +111,9 @@ def look_up(typing_context: Any, array: Any, at: Any, index: Any) -> Any:
         ]
         while len(parts) > 1:
             width *= 2
-            parts = [_arranged(builder, *parts[i : i + 2], range(width)) for i in range(0, len(parts), 2)]
+            parts = [
+                _arranged(builder, parts[i], parts[i + 1], range(width)) for i in range(0, len(parts), 2)
+            ]
         return parts[0]
 
     return _BYTES(array, at, index), generate
@@ -130,8 +130,8 @@ def add_row(typing_context: Any, targets: Any, target: Any, sources: Any, source
         of, size = context.get_data_type(sources.dtype), sources.dtype.bitwidth // 8
         of, step = ir.VectorType(of, len(like)) if len(like) > 1 else of, len(like) if sources.ndim > 1 else 1
         add = builder.fadd if isinstance(sources.dtype, types.Float) else builder.add
-        place = _address(context, builder, (targets, target), *arguments[:2], of, step)
-        row = _address(context, builder, (sources, source), *arguments[2:4], of, step)
+        place = _address(context, builder, (targets, target), arguments, of, step)
+        row = _address(context, builder, (sources, source), arguments[2:], of, step)
         builder.store(add(builder.load(place, align=size), builder.load(row, align=size)), place, align=size)
 
     return types.void(targets, target, sources, source, like), generate

@@ -9,11 +9,11 @@ from spark_uplift.trees.routing import Ensemble, Trees
 SEEDS = st.integers(0, 2**32)
 
 
-def random_trees(random, n_splits, categorical_share=0.2, n_trees=3):
+def random_trees(random, n_splits, categorical_share=0.2, n_trees=3, full=False):
     size = n_trees + 2 * n_splits
     nodes, left, leaves = np.zeros(size, NODE), np.full(size, -1), list(range(n_trees))
     for child in range(n_trees, size, 2):
-        node = leaves.pop(random.integers(len(leaves)))
+        node = leaves.pop(0 if full else random.integers(len(leaves)))
         left[node], leaves = child, [*leaves, child, child + 1]
         if random.uniform() < categorical_share:
             nodes[node] = (0, random.integers(1, 9), random.integers(5), 0, NOTHING_RIGHT)
@@ -44,18 +44,19 @@ def test_the_bins_that_go_right(seed):
         ]
 
 
-@given(SEEDS, st.integers(0, 600), st.sampled_from([0, 0.02, 1]), st.sampled_from([0, 1, 191, 192, 4097]))
+@given(SEEDS, st.integers(0, 600), st.sampled_from([0, 0.02, 1]), st.sampled_from([0, 1, 63, 64, 191, 4097]))
 @example(0, 1500, 0, 9000)
+@example(1, 1600, 0.5, 9000)
 def test_routing_is_a_plain_walk(seed, n_splits, categorical_share, n_rows):
     random = np.random.default_rng(seed)
     trees, bins = (
-        random_trees(random, n_splits, categorical_share),
+        random_trees(random, n_splits, categorical_share, full=seed % 2),
         random.integers(0, 256, (5, n_rows), np.uint8),
     )
     expected = walked(trees, bins)
     assert np.array_equal(trees.leaves(bins), expected)
 
-    by_node = random.normal(size=(len(trees.nodes), 1 + seed % 7))
+    by_node = random.normal(size=(len(trees.nodes), 1 + seed % 9))
     ensemble = Ensemble(trees, by_node[trees.is_leaf], np.ones(trees.is_leaf.sum()))
     np.testing.assert_allclose(ensemble.add_up(bins), by_node[expected].sum(axis=0), atol=1e-12)
 
