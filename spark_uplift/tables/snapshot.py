@@ -189,18 +189,20 @@ class LocalSnapshot(Snapshot):
     @classmethod
     def of(cls, blocks: Iterable[Rows], recipe: Recipe, report: Callable[[str, int, int], None]) -> Self:
         """From the blocks as `recipe.make` left them."""
-        n_partitions = recipe.n_rows // PARTITION_ROWS + min(recipe.n_rows // 500_000 + 1, N_CORES)
-        partitions: list[list[Rows]] = [[] for _ in range(n_partitions)]
-        numbered = dealt(blocks, n_partitions) if recipe.number and n_partitions > 1 else enumerate(blocks)
-        for number, block in numbered:
-            partitions[number % n_partitions].append(block)
+        pack = recipe.pack or joined
+        partitions: Iterable[list[Rows]]
+        if recipe.number:
+            n_partitions = recipe.n_rows // PARTITION_ROWS + min(recipe.n_rows // 500_000 + 1, N_CORES)
+            partitions = [[] for _ in range(n_partitions)]
+            for number, block in dealt(blocks, n_partitions) if n_partitions > 1 else enumerate(blocks):
+                partitions[number % n_partitions].append(block)
+        else:  # Packed as they come, since the memory of many small blocks is not given back to the system.
+            partitions = (batch[::-1] for batch in batched(blocks, _JOINED_BYTES, _JOINED_ROWS))
 
         def finish(partition: list[Rows]) -> list[Rows]:
             # Popped, so that the rows are not held twice.
-            stream: Iterable[Rows] = (partition.pop() for _ in range(len(partition)))
-            for stage in filter(None, (recipe.number, recipe.pack or joined)):
-                stream = stage(stream)
-            return list(stream)
+            stream = (partition.pop() for _ in range(len(partition)))
+            return list(pack(recipe.number(stream) if recipe.number else stream))
 
         finished = [block for partition in in_parallel(finish, partitions) for block in partition]
         return cls(finished, recipe.tally, report=report)
