@@ -13,12 +13,11 @@ from spark_uplift.bins.blocks import Block
 from spark_uplift.booster.backfit import fit_curves
 from spark_uplift.booster.losses import EffectLoss, own_scores, with_mean_weight_one
 from spark_uplift.booster.members import Booster, members_of
-from spark_uplift.booster.pipeline import with_rivals
+from spark_uplift.booster.pipeline import MOST_ARMS, with_rivals
 from spark_uplift.booster.stages import Layout
 from spark_uplift.booster.terms import Terms
 from spark_uplift.trees.estimates import over_control
 
-_MOST_ARMS = 8
 _LEAST_NATS = 2.5  # That held-out rows must gain over constant effects.
 _MEASURED_ROWS = 4000
 _WITH_BIAS = 2.0  # A shrunken fit's squared error, over the jackknife's variance.
@@ -45,7 +44,7 @@ class Pilot:
     ) -> Self | None:
         """None unless the effects clearly vary."""
         residuals = sample.residuals(centre)
-        if len(shares) > _MOST_ARMS or not (unit := residuals.std()):
+        if len(shares) > MOST_ARMS or not (unit := residuals.std()):
             return None
         rows = with_mean_weight_one(sample).with_values(outcome=residuals / unit, baseline=None)
         booster = Booster(members_of(rows, n_folds, range(n_folds)), loss := EffectLoss(shares), layout, 0)

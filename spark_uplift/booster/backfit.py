@@ -5,10 +5,11 @@ from typing import Any
 import numpy as np
 
 from spark_uplift.booster.curves import Curves, add_curves
-from spark_uplift.booster.losses import directions
+from spark_uplift.booster.losses import directions, steadied
 from spark_uplift.booster.stages import Step
 from spark_uplift.booster.terms import Terms
 from spark_uplift.numerics.jit import kernel
+from spark_uplift.numerics.statistics import ratio
 from spark_uplift.numerics.sums import sums_by
 from spark_uplift.numerics.threads import stop_if_abandoned
 
@@ -40,7 +41,7 @@ def fit_curves(step: Step, tolerance: float = 0.0) -> Terms:
     for sweep in range(_MOST_SWEEPS):
         w, y = loss.linearised(rows, add_curves(scores.copy(), curves, rows.bins))
         weights, squares = sums_by(rows.arm, n_groups, [w * y * y], weight=w).T
-        noise = ways**2 @ squares / np.maximum(ways**2 @ weights, 1e-300)
+        noise = steadied(ratio(ways**2 @ squares, ways**2 @ weights), ways**2 @ weights, w, y)
         if not noise.all():
             break
         moved = 0.0

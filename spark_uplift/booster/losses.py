@@ -18,6 +18,7 @@ from spark_uplift.numerics.statistics import ratio
 from spark_uplift.trees.criteria import BALANCE, CONTRAST, REGRESSION
 
 _LARGEST_SCORE = 30.0
+_PRIOR_ROWS = 10
 _LARGEST_STEP = 3.0  # On a log scale, Newton's method overshoots where events are rare.
 
 
@@ -61,6 +62,15 @@ def measure_problem(w: np.ndarray, y: np.ndarray) -> tuple[float, float, float, 
 def chance_gain(w: np.ndarray, y: np.ndarray) -> float:
     """What fitting one needless parameter takes off the weighted sum of squares."""
     return measure_problem(w, y)[-1]
+
+
+def steadied(own: Any, weight: Any, w: np.ndarray, y: np.ndarray) -> Any:
+    """A noise's variance that rests on some `weight` of the rows, with a few rows' worth of that of them all.
+
+    A small arm's own residuals vanish as it is overfitted, which would invite more of the same.
+    """
+    prior = _PRIOR_ROWS * w.mean()
+    return (own * weight + prior * chance_gain(w, y)) / (weight + prior + 1e-300)
 
 
 def directions(loss: Loss) -> np.ndarray:

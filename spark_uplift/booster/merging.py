@@ -8,9 +8,10 @@ import numpy as np
 from spark_uplift.booster.processes import Points, Process, rescaled
 from spark_uplift.booster.terms import Smooth, Terms
 
-_ROWS, _MOST_AT_ONCE = 4000, 32
+_TRIAL_ROWS, _MOST_AT_ONCE = 4000, 32
+_MISSED_ROWS, _MISSED_CENTRES = 200, 32
 _MOST_INDEXES, _LEAST_VARIANCE = 12, 1e-4
-_PRECISION = 300  # Of a row, times the sum's variance: close, but with weights that do not cancel wildly.
+_PRECISION = 100  # Of a row, times the sum's variance: close, but with weights that do not cancel wildly.
 
 
 def _merged(smooths: list[Smooth], loading: np.ndarray, bins: np.ndarray) -> Terms:
@@ -24,13 +25,18 @@ def _merged(smooths: list[Smooth], loading: np.ndarray, bins: np.ndarray) -> Ter
     widths = [smooth.centres.shape[1] for smooth in smooths]
     coordinates, targets = np.vstack([smooth.points(bins) for smooth in smooths]), values.sum(axis=0)
     scales = np.repeat(np.sqrt(sizes / sizes.sum()), widths)
-    variances, axes = np.linalg.eigh(np.cov(coordinates * scales[:, None]))
+    variances, axes = np.linalg.eigh(np.atleast_2d(np.cov(coordinates * scales[:, None])))
     n_indexes = min(
         int(np.sum(variances > _LEAST_VARIANCE * variances[-1])), _MOST_INDEXES, 2 * max(widths) - 1
     )
     points = Points(coordinates, np.full(len(targets), _PRECISION / sizes.sum() ** 2), targets)
     anchors = points.spread_out(max(len(smooth.centres) for smooth in smooths) * 3 // 2)
-    process = rescaled(Process.at(axes[:, -n_indexes:].T * scales, anchors, points), anchors, points, 1)
+    few = Points(*(values[..., :_TRIAL_ROWS] for values in points))
+    process = rescaled(Process.at(axes[:, -n_indexes:].T * scales, anchors, few), anchors, few, 1)
+    # Centres follow the rows' mass, which can leave a rare kind of row with none near it.
+    missed = np.argsort(-np.abs(targets - process(coordinates)), kind="stable")[:_MISSED_ROWS]
+    worst = Points(*(values[..., missed] for values in points)).spread_out(_MISSED_CENTRES)
+    process = Process.at(process.directions, np.hstack([anchors, worst]), points)
     mixes = np.split(process.directions.T, np.cumsum(widths)[:-1])
     parts = [
         Terms(np.zeros(len(mix)), smooth.indexes).times(mix)
@@ -42,7 +48,7 @@ def _merged(smooths: list[Smooth], loading: np.ndarray, bins: np.ndarray) -> Ter
 
 def with_smooths_merged(model: Terms, typical: np.ndarray) -> Terms:
     """Two are left for each way of moving the scores: one of a single index, and one of several."""
-    groups, bins = defaultdict(list), np.ascontiguousarray(typical[:, :_ROWS])
+    groups, bins = defaultdict(list), np.ascontiguousarray(typical)
     for smooth in model.smooths:
         way = (smooth.loading / np.linalg.norm(smooth.loading)).round(9) + 0.0
         groups[smooth.centres.shape[1] == 1, *way].append(smooth)

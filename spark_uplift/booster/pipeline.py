@@ -14,12 +14,13 @@ from spark_uplift.booster.surfaces import fit_surfaces
 from spark_uplift.booster.terms import Terms
 
 RIVALS = fit_index, fit_smooth
+MOST_ARMS = 8  # For the rivals, which are fitted and kept for each arm apart.
 
 
 def with_rivals(booster: Booster, fit: Fit) -> Fit:
     """The index and the smooth each start from the curves, and take the share that held-out rows give them."""
     before = fit
-    for stage in RIVALS:
+    for stage in RIVALS if len(booster.loss.shares) <= MOST_ARMS else ():
         fit = booster.mixed(fit, booster.run(stage, before))
     return fit
 

@@ -9,7 +9,7 @@ from spark_uplift.bins.blocks import Block
 from spark_uplift.bins.cuts import BinProfile
 from spark_uplift.bins.features import Feature
 from spark_uplift.bins.layout import MISSING_BIN, N_BINS
-from spark_uplift.booster.losses import Loss, chance_gain, own_scores
+from spark_uplift.booster.losses import Loss, chance_gain, own_scores, steadied
 from spark_uplift.booster.smoother import bases_of, fit_curve, positions_of
 from spark_uplift.booster.terms import Terms
 from spark_uplift.numerics.statistics import ratio
@@ -103,10 +103,10 @@ class Step(NamedTuple):
         model but `kept`."""
         w, y = self.loss.linearised(self.rows, self.scores)
         multiplier = way.take(self.rows.arm)
-        w = w * multiplier**2
-        noise = chance_gain(w, y / multiplier)
+        precisions = w * multiplier**2
+        noise = steadied(chance_gain(precisions, y / multiplier), precisions.sum(), w, y)
         y = y + own_scores(self.rows, self.scores - kept.add_up(self.rows.bins))
-        return ratio(w, noise), y / multiplier
+        return ratio(precisions, noise), y / multiplier
 
     def strengths(self, way: np.ndarray) -> np.ndarray:
         """The variance of each feature's curve along `way`."""

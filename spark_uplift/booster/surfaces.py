@@ -70,7 +70,7 @@ def fit_surfaces(so_far: Step) -> Terms:
     for sweep in range(_SWEEPS):
         for (i, j, strength), (first, second), table in zip(pairs, axes, tables, strict=True):
             stop_if_abandoned()
-            cell = first.take(rows.bins[i]) * np.uint32(table.shape[1]) + second.take(rows.bins[j])
+            cell = first.astype(np.uint32).take(rows.bins[i]) * table.shape[1] + second.take(rows.bins[j])
             w, y = loss.linearised(rows, scores)
             flat = table.reshape(-1, n_groups)
             sums = sums_by(cell, len(flat), [np.ones(len(w)), w, w * y], rows.arm, n_groups)

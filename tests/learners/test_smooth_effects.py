@@ -97,3 +97,13 @@ def test_a_forest_of_a_constant_effect_gets_no_pilot():
         experiment(pd.DataFrame(random.normal(size=(1500, 3))).add_prefix("x"), 1, random) for _ in range(8)
     ]
     assert sum(support.forest(frame, num_trees=4).calibration.additions is not None for frame in frames) <= 1
+
+
+@pytest.mark.parametrize("fit", [support.forest, support.boosting])
+def test_an_arm_of_a_few_rows_is_not_overfitted(fit):
+    random = np.random.default_rng(1)
+    frame = pd.DataFrame(random.normal(size=(2000, 4))).add_prefix("x")
+    frame = experiment(frame, 2 * np.sin(frame.x0 + frame.x1), random)
+    frame.loc[:5, "treatment"] = 2
+    effects = pd.DataFrame(map(dict, fit(frame, num_trees=8, control=0).predict(frame).arm_uplift))
+    assert np.mean((effects["1"] - frame.truth) ** 2) < 0.15 and effects["2"].abs().max() < 4

@@ -71,9 +71,9 @@ def pose(settings: BoostingSettings, adjusted: Adjusted) -> Problem:
     n_folds = FEW_FOLDS if small else MANY_FOLDS
     weights = census.bag_sums[..., WEIGHT].reshape(n_folds, -1, census.n_arms).sum(axis=1)  # [fold, arm]
     for arm in np.flatnonzero(np.count_nonzero(weights, axis=0) < 2).tolist():
-        raise InputError(
-            f"Arm {arms[arm]!r} has too few units to hold any out. Leave that arm out, or bring more units."
-        )
+        units = f"units (values of id_col {settings.id_col!r})" if settings.id_col else "units"
+        mend = "Leave that arm out, or bring" if arm else "Bring"
+        raise InputError(f"Arm {arms[arm]!r} has too few {units} to hold any out. {mend} more units.")
     # Units may differ greatly in size, so hold out the folds that are nearest their due.
     shares = weights.sum(axis=1) / weights.sum()
     filled = [int(fold) for fold in np.argsort(np.abs(shares - 1 / n_folds), kind="stable") if shares[fold]]
