@@ -111,11 +111,9 @@ def _with_score(table: Table, folds: Folds, estimator: Any, prefix: str) -> tupl
 
 def _own(result: Evaluation, metric: str) -> Sequence[float]:
     """The value and its interval. The folds' models train on each other's rows, which can double its variance."""
-    if metric == "qini":
-        value, *ends = result.qini, *result.qini_interval
-    else:
-        value, *ends = result.policies.loc["model", [metric, f"{metric}_lower", f"{metric}_upper"]].tolist()
-    return value, *(value + 2**0.5 * (end - value) for end in ends)
+    if metric != "qini":  # A policy's interval already allows for that.
+        return result.policies.loc["model", [metric, f"{metric}_lower", f"{metric}_upper"]].tolist()
+    return result.qini, *(result.qini + 2**0.5 * (end - result.qini) for end in result.qini_interval)
 
 
 def compare(

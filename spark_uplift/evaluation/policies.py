@@ -75,9 +75,13 @@ class Policies:
         """Treating nobody, everybody with each treatment, the model's choice, and its arms dealt at random."""
         measures, survey = self.measures, self.measures.counts.survey
 
+        # Of the blanket policies, the model's and the random one. Only the model's depends on each row's score.
+        confidences = measures.confidence, measures.verdict_confidence, measures.confidence
+
         def columns(name: str, *parts: Figure, shift: float = 0.0) -> pd.DataFrame:
             rows = [
-                pd.DataFrame(measures.confidence.columns(name, part, shift), _index(part)) for part in parts
+                pd.DataFrame(confidence.columns(name, part, shift), _index(part))
+                for confidence, part in zip(confidences, parts, strict=True)
             ]
             return pd.concat(rows, ignore_index=True)
 
@@ -129,7 +133,7 @@ class Policies:
             # Rows that have moved on to a dearer arm leave rounding errors behind.
             sums = tally["sums"] * (np.abs(tally["sums"]) > _ROUNDING * np.abs(change["sums"]))
             gain = figures(curves.policy_values, tally | {"sums": sums})["gain"]
-            points.append(self.measures.confidence.estimate(gain.times(total)))
+            points.append(self.measures.verdict_confidence.estimate(gain.times(total)))
         names = ["fraction", "budget", "profit", "profit_lower", "profit_upper"]
         columns = zip(names, [treated / total, spend, *np.transpose(points)], strict=True)
         table = pd.DataFrame({name: np.interp(PERCENTS * steps[-1], steps, own) for name, own in columns})

@@ -252,6 +252,17 @@ def test_scores_made_out_of_fold_are_ranked_within_their_fold():
     assert results[0].segments[["treated_rows", "control_rows"]].to_numpy().sum() == len(rows) / 4
 
 
+def test_out_of_fold_the_models_policy_has_the_interval_of_the_verdict():
+    rows = campaign(lambda x: 0.3 * x).assign(fold=0)
+    plain, folded = (evaluate(rows, cost=0.1, fold_col=name) for name in (None, "fold"))
+    assert folded.best_blanket == "0"
+    ends = ["profit_lower", "profit_upper"]
+    assert folded.policies.loc["model", ends].tolist() == pytest.approx(folded.gain_interval)
+    assert folded.profit[ends].iloc[-1].tolist() == pytest.approx(folded.gain_interval)
+    before, after = (own.policies.profit_upper - own.policies.profit_lower for own in (plain, folded))
+    assert (after / before).tolist()[1:] == pytest.approx([1, 2**0.5, 1])
+
+
 @pytest.mark.parametrize(
     ("still_works", "options", "recommendation"),
     [(True, {}, "target"), (False, {"propensity_col": "action_probability"}, "treat_none")],
