@@ -25,7 +25,7 @@ _LONGEST_PARAMETER = 500  # What every tracking server accepts. settings.json ha
 def log_to_mlflow(
     model: Any, evaluation: "Evaluation | None" = None, name: str = "model", **options: Any
 ) -> Any:
-    """Log a model with its parameters and, given an evaluation, its metrics and report.
+    """Log a model with its parameters and, given an evaluation, its recommendation, metrics and report.
 
     It all goes to the active run, or else to a new one. Returns MLflow's `ModelInfo`, whose `model_uri`
     loads with `mlflow.pyfunc.load_model` where there is no Spark.
@@ -64,6 +64,9 @@ def log_to_mlflow(
         mlflow.log_text(repr(local), f"{prefix}model.txt")
         mlflow.log_metrics({prefix + key: value for key, value in _metrics(local, evaluation).items()})
         if evaluation is not None:
+            mlflow.set_tags(
+                {prefix + key: getattr(evaluation, key) for key in ("recommendation", "best_blanket")}
+            )
             mlflow.log_text(evaluation.to_html(), f"{prefix}report.html")
             mlflow.log_dict(evaluation.to_dict(), f"{prefix}evaluation.json")
         return _log_pyfunc(local, name, options)
@@ -78,12 +81,9 @@ def _metrics(model: Model, evaluation: "Evaluation | None") -> dict[str, float]:
     }
     if evaluation is not None:
         metrics["beats_random"] = evaluation.beats_random
-        for metric, row in evaluation.metrics.iterrows():
-            metrics |= {
-                metric: row["value"],
-                f"{metric}_lower": row["lower"],
-                f"{metric}_upper": row["upper"],
-            }
+        gain = "gain_over_blanket", evaluation.gain_over_blanket, *evaluation.gain_interval
+        for metric, value, lower, upper in [gain, *evaluation.metrics.itertuples()]:
+            metrics |= {metric: value, f"{metric}_lower": lower, f"{metric}_upper": upper}
     return {key: float(value) for key, value in metrics.items() if math.isfinite(value)}
 
 

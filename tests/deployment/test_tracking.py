@@ -66,6 +66,15 @@ assert sys.modules["spark_uplift"].__file__.startswith({folder!r})
     assert json.loads(served.stdout) == model.predict(rows).uplift.tolist()
 
 
+def test_the_recommendation_is_logged(mlflow):
+    model = UpliftTree(feature_cols=["x1", "x2"], max_depth=2).fit(datasets.local("athey_imbens", 2000))
+    result = evaluate(model.transform(datasets.local("athey_imbens", 2000, seed=1)), cost=0.1)
+    run = mlflow.get_run(log_to_mlflow(model, result, "tree").run_id).data
+    assert (run.tags["tree.recommendation"], run.tags["tree.best_blanket"]) == ("target", result.best_blanket)
+    logged = [run.metrics[f"tree.gain_over_blanket{end}"] for end in ("", "_lower", "_upper")]
+    assert logged == [result.gain_over_blanket, *result.gain_interval]
+
+
 def test_what_is_not_a_fitted_model_is_refused():
     with pytest.raises(InputError, match="fitted uplift model, not UpliftTree"):
         log_to_mlflow(UpliftTree(feature_cols=["x1"]))
