@@ -10,7 +10,7 @@ import numpy as np
 from spark_uplift.bins.layout import MISSING_BIN
 from spark_uplift.errors import InputError
 from spark_uplift.models.base import Model
-from spark_uplift.models.formula import Column, Formula, argmax, sums
+from spark_uplift.models.formula import Column, Formula, argmax, clipped, sums
 from spark_uplift.models.rules import node_rules
 from spark_uplift.models.schema import Archive, require, trees_arrays
 from spark_uplift.numerics.statistics import t_quantiles
@@ -52,7 +52,10 @@ class PolicyModel(Model):
         known, leaves = self.estimates, self.trees.is_leaf
         values = np.column_stack([known.actions, known.means[:, len(self.arms) - 1 :]])[leaves]
         action, *effects = sums(Ensemble(self.trees, values, np.maximum(known.rows[leaves], 1.0)))
-        return Formula(effects, argmax(*effects), {"action": Column([action], labels=self.arms)})
+        columns = {"action": Column([action], labels=self.arms)}
+        if not self.higher_is_better:
+            columns["lower_is_better"] = Column([clipped(action, 1, 1)], integer=True)
+        return Formula(effects, argmax(*effects), columns)
 
     def _own_arrays(self) -> dict[str, Any]:
         own = {f"estimates.{spec.name}": getattr(self.estimates, spec.name) for spec in fields(RuleEstimates)}
@@ -206,7 +209,10 @@ class PolicyModel(Model):
             branches.append(f"  WHEN {tests}\n  THEN {sql.text(self.arms[self.estimates.actions[leaf]])}\n")
         text = sql.text(self.arms[self.estimates.actions[last]])
         text = f"CASE\n{''.join(branches)}  ELSE {text}\nEND" if branches else text
-        return text if table is None else f"SELECT *, {text} AS {self.prefix}action\nFROM {sql.table(table)}"
+        if table is None:
+            return text
+        mark = "" if self.higher_is_better else f", 1 AS {self.prefix}lower_is_better"
+        return f"SELECT *, {text} AS {self.prefix}action{mark}\nFROM {sql.table(table)}"
 
     def summary(self) -> dict[str, Any]:
         names = ("net_gain", "net_gain_interval", "best_blanket", "gain_over_blanket", "gain_interval")

@@ -78,8 +78,8 @@ def model_output(table: Table) -> set[str]:
 
 def prefix_of(table: Table, score_col: ScoreColumns) -> str:
     """Of the model whose column this is. Empty for any other column."""
-    name = str(score_col).casefold()
-    return next((p for p in _prefixes(table) if name.startswith(p) and name[len(p) :] in MODEL_OUTPUT), "")
+    name, own = str(score_col).casefold(), (*MODEL_OUTPUT, "action")
+    return next((p for p in _prefixes(table) if name.startswith(p) and name[len(p) :] in own), "")
 
 
 def uses_arm_uplift(table: Table, score_col: ScoreColumns) -> bool:
@@ -112,7 +112,7 @@ def direction(table: Table, score_col: ScoreColumns, given: bool | None = None) 
                 f"higher_is_better out, or drop the column '{prefix}lower_is_better'."
             )
         return given
-    if facts or (is_own and marked):
+    if facts or (marked and (is_own or str(score_col).casefold() == f"{prefix}action")):
         return facts.get("higher_is_better", not marked)
     if marked or (is_own and _advises_falls(table, prefix)):
         raise InputError(

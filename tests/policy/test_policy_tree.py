@@ -92,6 +92,17 @@ def test_lower_is_better_mirrors_the_outcome():
     )
 
 
+@pytest.mark.parametrize("prefix", ["", "a_"])
+def test_actions_keep_their_direction_in_a_text_file(prefix, tmp_path):
+    frame = trial(exclusive_or)
+    frame["outcome"] *= -1
+    model = fitted(frame[::2], cost=0.1, higher_is_better=False, prefix=prefix)
+    model.transform(frame[1::2]).to_csv(path := tmp_path / "actions.csv", index=False)
+    result = su.evaluate(path, action_col=f"{prefix}action", cost=0.1)
+    assert result.recommendation == "target" and not result.experiment.higher_is_better
+    assert f"END AS {prefix}action, 1 AS {prefix}lower_is_better" in model.to_sql("customers")
+
+
 def test_confounding_does_not_make_a_harmful_treatment_look_good():
     random = np.random.default_rng(0)
     frame = pd.DataFrame(random.integers(0, 4, (4000, 3)), columns=XS)
