@@ -17,7 +17,7 @@ from spark_uplift.evaluation.results import Evaluation
 from spark_uplift.evaluation.study import Study, given_roles
 from spark_uplift.evaluation.verdict import find_doubt, lost_facts_note
 from spark_uplift.experiment.arms import arm_name
-from spark_uplift.experiment.holdout import PLANNED
+from spark_uplift.experiment.holdout import PLANNED, refuse_earlier_arms
 from spark_uplift.policy.effects import (
     Effects,
     ScoreColumns,
@@ -114,6 +114,8 @@ def evaluate(
     fold_col = fold_col or known_folds(table, score_col)
     with table.progress("evaluate") as progress:
         study = Study(table, model_roles(table, given, score_col, adjust), level, progress, adjust)
+        if not (treatment_col or action_col or study.from_holdout):
+            refuse_earlier_arms(table, study.roles.treatment_col)
         study.from_holdout &= (
             not fold_col
         )  # Scores learned from the campaign itself are judged as any others.

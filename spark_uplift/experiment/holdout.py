@@ -4,8 +4,9 @@ from dataclasses import replace
 from typing import TypeVar
 
 from spark_uplift.errors import InputError
-from spark_uplift.settings import Roles
-from spark_uplift.tables.table import Table
+from spark_uplift.settings import MAX_ARMS, Roles
+from spark_uplift.tables.expressions import Plain
+from spark_uplift.tables.table import NUMERIC_KINDS, Table
 
 AnyRoles = TypeVar("AnyRoles", bound=Roles)
 HELD_OUT, PROBABILITY, PLANNED = "held_out", "action_probability", "planned_action"
@@ -28,3 +29,15 @@ def with_holdout(table: Table, roles: AnyRoles) -> AnyRoles:
         )
     others = [name for name in roles.adjust_cols or () if name.casefold() != PLANNED]
     return replace(roles, propensity_col=None, adjust_cols=[*others, PLANNED], randomized=True)
+
+
+def refuse_earlier_arms(table: Table, treatment_col: str) -> None:
+    """An audience may still hold an earlier experiment's arms, and nothing tells which the outcome followed."""
+    if not (table.has(PLANNED) and table.has(HELD_OUT) and table.field(HELD_OUT).kind in NUMERIC_KINDS):
+        return
+    arms = table.totals(Plain(table.field(treatment_col).name), {HELD_OUT: table.number(HELD_OUT)}, MAX_ARMS)
+    if sum(arm.totals[HELD_OUT].highest > 0 for arm in arms.values()) > 1:
+        raise InputError(
+            f"These rows are from allocate with a holdout, but also have other arms in {treatment_col!r}. Set "
+            f"treatment_col to 'action' if the outcome followed this campaign, and else to {treatment_col!r}."
+        )

@@ -94,3 +94,17 @@ def test_the_campaign_feeds_back_into_evaluate_and_fit(customers):
     np.testing.assert_allclose(scores.uplift[1:], [3, 7], atol=0.3)
     with pytest.raises(InputError, match="lack its column 'planned_action'"):
         evaluate(audience.drop(columns="planned_action"), **roles, **SCORES)
+
+
+def test_an_earlier_experiments_arms_are_not_taken_for_the_campaigns(customers):
+    random = np.random.default_rng(0)
+    audience = allocate(customers, 1, id_col="id", holdout=0.2, score_col={1: "mail"}, control=0)
+    audience["treatment"] = random.integers(2, size=len(audience))
+    audience["outcome"] = random.normal(3 * (audience.action == "1"))
+    options = {"score_col": "mail", "cost": 1, "control": 0}
+    with pytest.raises(InputError, match="Set treatment_col to 'action'"):
+        evaluate(audience, **options)
+    assert evaluate(audience, "action", **options).recommendation == "target"
+    assert evaluate(audience, "treatment", **options).recommendation == "treat_none"
+    renamed = audience.assign(treatment=audience.action)
+    assert evaluate(renamed, propensity_col="action_probability", **options).recommendation == "target"
