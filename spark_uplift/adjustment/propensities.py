@@ -61,6 +61,14 @@ def careful_boost(n_rows: int, n_features: int) -> Boost:
     )
 
 
+def pair_of(rows: Block, arm: int, compared: np.ndarray, n_folds: int) -> Block | None:
+    """The compared rows of one treatment and the control, as two arms. None if a side or a fold is empty."""
+    pair = rows.take(np.flatnonzero(np.isin(rows.arm, (0, arm)) & compared & (weights_of(rows) > 0)))
+    pair = pair.with_values(arm=(pair.arm > 0).astype(np.uint8))
+    is_whole = len(np.unique(pair.arm)) == 2 and len(np.unique(fold_of_bags(n_folds)[pair.bag])) == n_folds
+    return pair if is_whole else None
+
+
 def fit_log_odds(
     shares: np.ndarray, n_folds: int, seed: int, rows: Block, layout: Layout, folds: Sequence[int]
 ) -> list[Terms]:
@@ -71,14 +79,10 @@ def fit_log_odds(
     """
     compared, by_treatment = overlap_of(rows, len(shares)) == COMPARED, []
     for arm, alone in enumerate(np.eye(len(shares))[1:], 1):
-        pair = rows.take(
-            np.flatnonzero(np.isin(rows.arm, (0, arm)) & compared[arm - 1] & (weights_of(rows) > 0))
-        )
-        pair = pair.with_values(arm=(pair.arm > 0).astype(np.uint8))
-        control, treated = np.bincount(pair.arm, weights_of(pair), 2)
-        if not control * treated or len(np.unique(fold_of_bags(n_folds)[pair.bag])) < n_folds:
+        if (pair := pair_of(rows, arm, compared[arm - 1], n_folds)) is None:
             by_treatment.append([Terms(0 * alone)] * len(folds))
             continue
+        control, treated = np.bincount(pair.arm, weights_of(pair), 2)
         models, _ = _boosted(
             pair, layout, n_folds, folds, careful_boost(len(pair), len(layout.features)), seed
         )

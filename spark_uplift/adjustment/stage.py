@@ -6,6 +6,7 @@ the bias of an effect is the product of the errors in the weights and in the bas
 """
 
 import operator
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import NoReturn
@@ -21,7 +22,7 @@ from spark_uplift.adjustment.baselines import (
 )
 from spark_uplift.adjustment.outliers import Outliers, tail_sums
 from spark_uplift.adjustment.pilot import Pilot
-from spark_uplift.adjustment.propensities import Propensities, fit_log_odds, predict_arms
+from spark_uplift.adjustment.propensities import Propensities, fit_log_odds, pair_of, predict_arms
 from spark_uplift.adjustment.rows import COMPARED, Fitter, Rows, Step, overlap_of
 from spark_uplift.adjustment.strata import (
     CROSSED,
@@ -192,9 +193,9 @@ class Adjustment:
             if (survey := LevelEvidence.of(self.rows, CROSSED, self._bounds, len(self.shares))).confounds:
                 self._add_strata(CROSSED, [*given.values()], survey)
 
-    def _predictors(self, hidden: list[int], seed: int) -> tuple[np.ndarray, float]:
+    def _predictors(self, rows: Block, hidden: list[int], seed: int) -> tuple[np.ndarray, float]:
         """The columns that predict the arm, most first, and how clearly they do."""
-        layout = self._layout(sample := _blinded(hidden, self.rows.sample), self.intake.correlations.arm)
+        layout = self._layout(sample := _blinded(hidden, rows), self.intake.correlations.arm)
         terms, gain = predict_arms(sample, layout, self.n_folds, seed)
         if not (gain := gain / self._rows_per_unit) > _CONFOUNDING_NATS:
             return np.arange(0), 0.0
@@ -202,6 +203,17 @@ class Adjustment:
         bins = np.ascontiguousarray(sample.bins[:, np.argsort(sample.shard_key, kind="stable")[:2000]])
         changes = swap_changes(model.add_up, [model.trees], bins)
         return np.argsort(-changes, kind="stable")[: np.count_nonzero(changes > changes.max() / 20)], gain
+
+    def _pair_tests(self, hidden: list[int], seed: int) -> Iterator[tuple[np.ndarray, float, float]]:
+        """For each treatment against its own control rows: the predictors, their gain, and that without `hidden`.
+
+        Among all the arms, any feature that marks where a treatment ran would predict the arm.
+        """
+        for arm, compared in enumerate(self.compared, 1):
+            if (pair := pair_of(self.rows.sample, arm, compared, self.n_folds)) is not None:
+                predictors, gain = self._predictors(pair, self.small_strata, seed)
+                if gain:
+                    yield predictors, gain, self._predictors(pair, hidden, seed)[1]
 
     def _require_overlap(self, names: list[str]) -> None:
         sample, arms = self.rows.sample, self.intake.facts.arms
@@ -221,15 +233,18 @@ class Adjustment:
             return
         self._find_strata()
         features, hidden = self.intake.binner.features, self.small_strata
-        predictors, gain = self._predictors(hidden, seed)
+        predictors, gain = self._predictors(sample := self.rows.sample, hidden, seed)
         if gain and self.roles.randomized:
             hidden = [*hidden, *range(len(features) - self.intake.facts.n_adjusting)]
-            names = [features[index].name for index in predictors if index in hidden]
+            suspects = predictors
             predictors, allowed = (
-                self._predictors(hidden, seed) if self.roles.adjust_cols else (np.arange(0), 0.0)
+                self._predictors(sample, hidden, seed) if self.roles.adjust_cols else (np.arange(0), 0.0)
             )
-            if names and gain > 1.1 * allowed + _REFUSING_NATS:
-                self._refuse_as_not_random(names)
+            tests = self._pair_tests(hidden, seed) if self.is_partial else [(suspects, gain, allowed)]
+            for suspects, gain, allowed in tests:
+                names = [features[index].name for index in suspects if index in hidden]
+                if names and gain > 1.1 * allowed + _REFUSING_NATS:
+                    self._refuse_as_not_random(names)
         if not len(predictors):
             return
         fitter = partial(fit_log_odds, self.shares, self.n_folds, seed)

@@ -108,3 +108,17 @@ def test_an_earlier_experiments_arms_are_not_taken_for_the_campaigns(customers):
     assert evaluate(audience, "treatment", **options).recommendation == "treat_none"
     renamed = audience.assign(treatment=audience.action)
     assert evaluate(renamed, propensity_col="action_probability", **options).recommendation == "target"
+
+
+def test_features_that_chose_the_plan_are_no_sign_against_chance():
+    random = np.random.default_rng(0)
+    rows = pd.DataFrame({"x": random.normal(size=4000), "z": random.normal(size=4000)})
+    audience = allocate(rows.assign(mail=2, call=2 + 2 * (rows.x > 0.6)), COST, holdout=0.2, **SCORES)
+    effect = audience.mail * (audience.action == "mail") + audience.call * (audience.action == "call")
+    audience["outcome"] = random.normal(audience.z + effect)
+    result = evaluate(audience, cost=COST, feature_cols=["x", "z"], **SCORES)
+    truth = audience.planned_action.map({"mail": 1, "call": 2}).sum()
+    assert result.recommendation == "target" and result.gain_over_blanket == pytest.approx(truth, rel=0.1)
+    audience["opened"] = random.normal(audience.action != "none")
+    with pytest.raises(InputError, match=r"predicted from .*'opened'"):
+        evaluate(audience, cost=COST, feature_cols=["x", "z", "opened"], **SCORES)
