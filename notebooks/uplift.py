@@ -82,12 +82,12 @@ displayHTML(result.to_html(f"{folder}/report.html" if folder else None))
 
 # MAGIC %md
 # MAGIC ## Whom to treat
-# MAGIC `action` is the arm to give each customer, and the control for those best left alone. Unless treating
-# MAGIC clearly pays, the run stops here, and the last model and audience stay.
+# MAGIC `action` is the arm to give each customer, and the control for those best left alone. Unless the tree beats
+# MAGIC chance and treating clearly pays, the run stops here, and the last model and audience stay.
 
 # COMMAND ----------
 
-if result.recommendation not in ("target", "treat_all"):
+if not result.beats_random or result.recommendation not in ("target", "treat_all"):
     raise RuntimeError(f"No audience was written. {result.verdict}")
 
 if folder:

@@ -7,6 +7,7 @@ from spark_uplift.booster.processes import Points, Process, fit_process
 from spark_uplift.booster.ridge import looked_up
 from spark_uplift.booster.stages import Step
 from spark_uplift.booster.terms import Smooth, Terms
+from spark_uplift.numerics.statistics import ratio
 
 _SCREENED_VALUES = 2_000_000_000  # Rows times pairs of features.
 _FINE_POINTS = 1 << 17
@@ -33,7 +34,7 @@ def _paired(step: Step, way: np.ndarray) -> np.ndarray:
         values *= values * np.sqrt(precisions[rows], dtype=np.float32)
         weights = weights + values @ values.T
     excess = np.maximum(sums**2 / np.maximum(weights, 1e-30) - _PAIR_PENALTY * np.log(len(features)) - 1, 0)
-    strengths[features] = excess.sum(axis=1) / precisions[:stop].sum()
+    strengths[features] = ratio(excess.sum(axis=1), precisions[:stop].sum())
     return strengths
 
 

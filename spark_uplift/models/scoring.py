@@ -73,7 +73,7 @@ def _model_facts(model: Any) -> dict[str, Any]:
     roles = {
         role: names for role, names in training.settings.items() if role.endswith(("_col", "_cols")) and names
     }
-    leading = sorted(zip(training.importances, model.features, strict=True), key=lambda pair: -pair[0])[:10]
+    leading = sorted(zip(training.importances, model.features, strict=False), key=lambda pair: -pair[0])[:10]
     importances = {feature.name: share for share, feature in leading if share}
     reading = {"higher_is_better": model.higher_is_better, "importances": importances}
     return roles | reading | {name: list(values) for name, values in facts.items()}

@@ -92,6 +92,7 @@ def test_too_many_features_are_refused_before_the_rows_are_read(cli, tmp_path):
 def test_a_forest_past_the_limit_on_nodes_is_refused_and_leaves_nothing(cli, tmp_path):
     cli("generate", "nie_wager", "--n", 50_000, "--output", tmp_path / "in")
     words = "--feature-cols x1,x2 --num-trees 10000 --max-depth 64 --min-samples-leaf 2 --min-samples-arm 1"
+    words += " --estimator forest"
     run = cli(
         "train", "--input", tmp_path / "in", "--output", tmp_path / "model", *words.split(), "--no-adjust"
     )

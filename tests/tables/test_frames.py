@@ -120,7 +120,7 @@ def test_the_users_frame_is_left_alone_whatever_else_it_holds(frame, model):
 def test_no_rows_give_no_rows_with_every_column(frame, kinds, model):
     for empty in (frame[:0], kinds["polars"][:0], kinds["pyarrow"][:0]):
         audience = allocate(model.transform(train_test_split(empty)[0]), 0.1, budget=1)
-        assert audience.shape == (0, frame.shape[1] + 5)
+        assert audience.shape == (0, frame.shape[1] + 6)
 
 
 def test_copies_of_a_row_fill_a_budget_exactly():
