@@ -32,9 +32,9 @@ def quick_boost(n_rows: int, n_features: int, thorough: bool) -> Boost:
     return Boost(60, 0.3, depth, per_node, 0.7, patience=4, tolerance=2e-3)
 
 
-def undersmoothed_boost(n_rows: int, n_features: int, thorough: bool) -> Boost:
+def undersmoothed_boost(n_rows: int, n_features: int) -> Boost:
     """Under confounding. What a baseline misses biases the effect, while its noise only widens the interval."""
-    boost = replace(careful_boost(n_rows, n_features), smooths=thorough)
+    boost = replace(careful_boost(n_rows, n_features), smooths=True)
     if n_rows >= _VERY_MANY_ROWS:  # Held-out rows then favour nearly all the rounds that there is time for.
         return boost
     return replace(boost, max_depth=max(boost.max_depth, 5), learning_rate=0.2, overshoot=3, significance=2)

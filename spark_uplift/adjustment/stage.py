@@ -6,7 +6,7 @@ the bias of an effect is the product of the errors in the weights and in the bas
 """
 
 import operator
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import NoReturn
@@ -37,6 +37,7 @@ from spark_uplift.bins.intake import Intake
 from spark_uplift.booster.losses import weights_of
 from spark_uplift.booster.members import fold_of_bags
 from spark_uplift.booster.outcomes import OutcomeScale
+from spark_uplift.booster.rounds import Boost
 from spark_uplift.booster.stages import Layout
 from spark_uplift.booster.terms import Terms
 from spark_uplift.errors import InputError, listing
@@ -261,7 +262,9 @@ class Adjustment:
         intake, sample, reach = self.intake, self.rows.sample, _TAME_SPREADS * self.intake.spread
         limits = max(intake.centre - reach, self.limits[0]), min(intake.centre + reach, self.limits[1])
         scale, careful = OutcomeScale.of(sample, limits, intake.facts.binary), self.confounded and not name
-        boost = partial(undersmoothed_boost if careful else quick_boost, thorough=self.thorough)
+        boost: Callable[[int, int], Boost] = (
+            undersmoothed_boost if careful else partial(quick_boost, thorough=self.thorough)
+        )
         fitter = partial(fit_baseline, scale, boost, self.n_folds, seed)
         # A node pools the control's rows, so their residual must not depend on the treatments that they could get.
         of_controls = self.leans and not self.thorough and self.compared_controls.min() < MOSTLY
