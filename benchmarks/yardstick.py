@@ -112,14 +112,13 @@ def ihdp():
 def by_rows():
     """One design, of which each fit gets the first rows."""
     whole = draw("network", arguments.seed, n_rows=14_000_000, n_features=10)
-    table = Table("rows", "Rows", "LightGBM R", *arguments.estimators[:1], page="accuracy.md")
+    table = Table("rows", "Rows", "LightGBM R", "Boosting", page="accuracy.md")
     for n_rows in (1_000_000, 4_000_000, 14_000_000):
         design = Design(f"{whole.name}/{n_rows}", whole.family, whole.kind, whole.train[:n_rows], whole.test)
-        errors = rivals_errors(design, ["LightGBM R"]) | our_errors(design, arguments.estimators[:1])
-        shares = [
-            errors[name] / whole.test.true_uplift.var() for name in ("LightGBM R", *arguments.estimators[:1])
-        ]
-        table.add(f"{n_rows:,}", *(f"{share:.2%}" for share in shares))
+        rivals = rivals_errors(design, ["LightGBM R"] * (n_rows <= arguments.rival_rows))
+        errors = rivals.get("LightGBM R"), our_errors(design, ["Boosting"])["Boosting"]
+        shares = (f"{error / whole.test.true_uplift.var():.2%}" if error else "not run" for error in errors)
+        table.add(f"{n_rows:,}", *shares)
     table.publish()
 
 
@@ -137,6 +136,9 @@ if __name__ == "__main__":
     parser.add_argument("--seed", type=int, default=FIRST_SEED, help="the first")
     parser.add_argument(
         "--estimators", nargs="*", default=list(OURS), choices=OURS, help="none fills the cache"
+    )
+    parser.add_argument(
+        "--rival-rows", type=int, default=14_000_000, help="the most that `rows` gives LightGBM"
     )
     parser.add_argument("--cache", type=Path, default=Path("data/rivals"))
     arguments = parser.parse_args()
