@@ -101,7 +101,8 @@ frame = simulations.smooth(2000, 0)
 frame = simulations.smooth(100_000, 0)
 print("fitting")
 try:
-    {fit}
+    while True:
+        {fit}
 except KeyboardInterrupt:
     sys.exit(3)
 """
