@@ -15,7 +15,7 @@ import numpy as np
 from spark_uplift.adjustment import notes
 from spark_uplift.adjustment.baselines import fit_baseline, quick_boost
 from spark_uplift.adjustment.rows import COMPARED, Rows, Step, cross_fitted, overlap_of
-from spark_uplift.adjustment.stage import Adjustment
+from spark_uplift.adjustment.stage import TAME_SPREADS, Adjustment, blinded
 from spark_uplift.bins.blocks import Block
 from spark_uplift.bins.intake import Extras, Intake
 from spark_uplift.booster.curves import constant_ensemble
@@ -37,7 +37,6 @@ from spark_uplift.trees.estimands import ArmMeans
 from spark_uplift.trees.routing import Ensemble
 from spark_uplift.trees.source import Source, bag_tally
 
-_TAME_SPREADS = 20
 _FEWEST_ARM_ROWS = 100
 _SAMPLE_ROWS = 300_000
 
@@ -131,9 +130,8 @@ class Balanced:
 def _departures(balanced: Balanced, sample: Block, seed: int) -> Iterator[list[Ensemble]]:
     """By arm and fold: a model of the arm's residuals."""
     intake, stage = balanced.intake, balanced.stage
-    bins = sample.bins.copy()
-    bins[stage.small_strata if stage else []] = 0
-    rows = replace(sample, bins=bins, outcome=sample.residuals(intake.centre), baseline=None, _derived={})
+    rows = blinded(stage.small_strata if stage else [], sample)
+    rows = rows.with_values(outcome=sample.residuals(intake.centre), baseline=None)
     layout, reach = Layout.of(rows, intake.binner.features, intake.profile, N_CORES), intake.spread
     for arm in range(len(balanced.shares)):
         own = rows.take(np.flatnonzero((rows.arm == arm) & (weights_of(rows) > 0)))
@@ -142,7 +140,7 @@ def _departures(balanced: Balanced, sample: Block, seed: int) -> Iterator[list[E
             # One level for all such arms, since an arm's own mean would tell the other rows of its rows' luck.
             yield [constant_ensemble(np.array([np.average(rows.outcome, weights=rows.weight)]))]
             continue
-        scale = OutcomeScale.of(own, (-_TAME_SPREADS * reach, _TAME_SPREADS * reach), binary=False)
+        scale = OutcomeScale.of(own, (-TAME_SPREADS * reach, TAME_SPREADS * reach), binary=False)
         boost = partial(quick_boost, thorough=False)
         fitted = fit_baseline(
             scale._replace(link="identity"), boost, n_folds, seed, own, layout, range(n_folds)

@@ -55,7 +55,7 @@ _SAMPLE_ROWS = 300_000
 _SAMPLE_VALUES = 8_000_000
 _THOROUGH = 6  # A thorough sample is this many times larger.
 _FEWEST_ROWS = 100
-_TAME_SPREADS = 20
+TAME_SPREADS = 20
 # Held-out log-likelihood that a model must gain over the arms' shares to be used, and to be refused.
 _CONFOUNDING_NATS, _REFUSING_NATS = 4.0, 8.0
 _REFUSING_DEVIATE = 5.0  # The same for a feature's levels.
@@ -141,7 +141,7 @@ class Adjustment:
         intake, n_rows = self.intake, self.rows.snapshot.n_rows
         if intake.facts.binary:
             return
-        tame = np.minimum(np.abs(self.rows.sample.outcome - intake.centre), _TAME_SPREADS * intake.spread)
+        tame = np.minimum(np.abs(self.rows.sample.outcome - intake.centre), TAME_SPREADS * intake.spread)
         if 9 * intake.reach**2 <= n_rows * np.mean(tame**2):  # No cap could be reached.
             return
         summarise = partial(tail_sums, intake.centre, intake.reach, len(self.shares))
@@ -196,7 +196,7 @@ class Adjustment:
 
     def _predictors(self, rows: Block, hidden: list[int], seed: int) -> tuple[np.ndarray, float]:
         """The columns that predict the arm, most first, and how clearly they do."""
-        layout = self._layout(sample := _blinded(hidden, rows), self.intake.correlations.arm)
+        layout = self._layout(sample := blinded(hidden, rows), self.intake.correlations.arm)
         terms, gain = predict_arms(sample, layout, self.n_folds, seed)
         if not (gain := gain / self._rows_per_unit) > _CONFOUNDING_NATS:
             return np.arange(0), 0.0
@@ -250,7 +250,7 @@ class Adjustment:
             return
         fitter = partial(fit_log_odds, self.shares, self.n_folds, seed)
         log_odds = self._fitted(
-            fitter, self.intake.correlations.arm, partial(_blinded, hidden), "fitting the propensities"
+            fitter, self.intake.correlations.arm, partial(blinded, hidden), "fitting the propensities"
         )
         step = Propensities.of(log_odds, self.shares, self.leans, self.rows.sample, self._rows_per_unit)
         self.rows, self.confounded = self.rows.then(step), True
@@ -259,7 +259,7 @@ class Adjustment:
         self._require_overlap(self.causes)
 
     def _baselines(self, hidden: list[int], seed: int, name: str | None = None) -> Baselines:
-        intake, sample, reach = self.intake, self.rows.sample, _TAME_SPREADS * self.intake.spread
+        intake, sample, reach = self.intake, self.rows.sample, TAME_SPREADS * self.intake.spread
         limits = max(intake.centre - reach, self.limits[0]), min(intake.centre + reach, self.limits[1])
         scale, careful = OutcomeScale.of(sample, limits, intake.facts.binary), self.confounded and not name
         boost: Callable[[int, int], Boost] = (
@@ -268,7 +268,7 @@ class Adjustment:
         fitter = partial(fit_baseline, scale, boost, self.n_folds, seed)
         # A node pools the control's rows, so their residual must not depend on the treatments that they could get.
         of_controls = self.leans and not self.thorough and self.compared_controls.min() < MOSTLY
-        prepare = _controls if of_controls else _blinded
+        prepare = _controls if of_controls else blinded
         models = self._fitted(
             fitter,
             intake.correlations.outcome,
@@ -309,7 +309,7 @@ class Adjustment:
 
     def remove_pilot(self) -> Pilot | None:
         correlations = self.intake.correlations
-        sample = _blinded([*range(-self.intake.facts.n_adjusting, 0)], self.rows.sample)
+        sample = blinded([*range(-self.intake.facts.n_adjusting, 0)], self.rows.sample)
         layout = self._layout(sample, correlations.arm * correlations.outcome)
         pilot = Pilot.of(sample, layout, self.shares, self.intake.centre, self.limits, 4)
         self.rows = self.rows.then(pilot) if pilot else self.rows
@@ -322,7 +322,7 @@ class Adjustment:
         return (control + treated) / (control + treated * self.compared_controls) / (1 - self.absorbed)
 
 
-def _blinded(hidden: list[int], block: Block) -> Block:
+def blinded(hidden: list[int], block: Block) -> Block:
     if not hidden:
         return block
     bins = block.bins.copy()
@@ -331,7 +331,7 @@ def _blinded(hidden: list[int], block: Block) -> Block:
 
 
 def _controls(hidden: list[int], block: Block) -> Block:
-    return _blinded(hidden, block.take(np.flatnonzero(block.arm == 0)))
+    return blinded(hidden, block.take(np.flatnonzero(block.arm == 0)))
 
 
 def _with_features_baseline(block: Block) -> Block:

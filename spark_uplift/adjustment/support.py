@@ -71,5 +71,8 @@ def trends(sample: Block, tried: Ensemble, features: Sequence[Feature]) -> Ensem
                 values = gap * (table - mean) * (np.arange(len(table)) != MISSING_BIN)
                 curves[index] = curves.get(index, 0) + np.outer(values, alone)
     return curve_ensemble(
-        {f: table for f, table in curves.items() if table.any()}, features, bin_counts(sample), n_treatments
+        {f: table for f, table in curves.items() if table.any()},
+        features,
+        bin_counts(sample.bins),
+        n_treatments,
     )

@@ -18,9 +18,9 @@ _CLUSTERED = 5
 _END_ROWS = 10
 
 
-def bin_counts(rows: Block) -> np.ndarray:
+def bin_counts(bins: np.ndarray) -> np.ndarray:
     """The rows in each [feature, bin]."""
-    return np.stack([np.bincount(column, minlength=N_BINS) for column in rows.bins])
+    return np.stack([np.bincount(column, minlength=N_BINS) for column in bins])
 
 
 def _pools(feature: Feature, counts: np.ndarray) -> np.ndarray:
@@ -69,7 +69,7 @@ class Layout(NamedTuple):
 
     @classmethod
     def of(cls, rows: Block, features: Sequence[Feature], profile: BinProfile, n_workers: int) -> "Layout":
-        counts = bin_counts(rows)
+        counts = bin_counts(rows.bins)
         weights = (
             counts if rows.weight is None else [np.bincount(own, rows.weight, N_BINS) for own in rows.bins]
         )

@@ -6,9 +6,9 @@ from dataclasses import replace
 import numpy as np
 
 from spark_uplift.adjustment.training import Adjusted
-from spark_uplift.bins.layout import N_BINS
 from spark_uplift.booster.curves import curve_ensemble
 from spark_uplift.booster.merging import with_smooths_merged
+from spark_uplift.booster.stages import bin_counts
 from spark_uplift.booster.terms import Terms
 from spark_uplift.learners.common import AnyModel
 from spark_uplift.models.smooths import SmoothTerm
@@ -26,7 +26,7 @@ def exported(
 ) -> tuple[dict[str, Ensemble], tuple[SmoothTerm, ...]]:
     """Each part's trees, and the smooths of them all."""
     features, ensembles, smooths = adjusted.intake.binner.features, {}, []
-    counts = np.stack([np.bincount(column, minlength=N_BINS) for column in adjusted.typical])
+    counts = bin_counts(adjusted.typical)
     tolerance = min(_MOST_TOLERANCE, _TOLERANCE_ROWS / adjusted.source.census.n_rows)
     for part, terms in parts.items():
         terms = with_smooths_merged(terms, adjusted.typical)

@@ -1,7 +1,6 @@
 """Rules from the histograms of all the shards together.
 
-Averaging shards does nearly as well as pooling them for a smooth effect. It does not for a small, sharp
-segment, which no one shard has the rows to find.
+Averaging shards loses most against pooling them on a small, sharp segment, which no one shard has the rows to find.
 """
 
 import numpy as np
